@@ -1,0 +1,4 @@
+"""Workarounds for libraries' faults, and uses of their private names.
+
+Each has a test in tests/compat that fails once it is no longer needed.
+"""

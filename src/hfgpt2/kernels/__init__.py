@@ -1,0 +1,1 @@
+"""Attention, loss, dropout and matmul: tensors in, tensors out."""

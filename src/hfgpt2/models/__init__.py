@@ -1,0 +1,1 @@
+"""Load and save stock models, and speed them up from outside."""

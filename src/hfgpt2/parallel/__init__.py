@@ -1,0 +1,1 @@
+"""Process set-up and what ranks agree on."""

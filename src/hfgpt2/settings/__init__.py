@@ -1,0 +1,1 @@
+"""Flags, recipe and ZeRO JSON, resolved into one validated object."""

@@ -1,0 +1,1 @@
+"""The Trainer subclass, its task, callbacks and checkpoints."""

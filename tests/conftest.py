@@ -1,0 +1,58 @@
+import os
+import tempfile
+
+# Set before the libraries read them at import.
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+_datasets_cache = tempfile.TemporaryDirectory(prefix="hfgpt2-tests-")
+os.environ["HF_DATASETS_CACHE"] = _datasets_cache.name
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tests.support import tiny  # noqa: E402
+
+settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny.tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory, tokenizer):
+    """A saved two-layer GPT-2 with its tokenizer, and dropout off."""
+    folder = tmp_path_factory.mktemp("tiny-gpt2")
+    tiny.gpt2().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "train.txt"
+    path.write_text(tiny.prose(12_000), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def pretrained_gpt2():
+    """The folder of the real 124M model."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(
+            "openai-community/gpt2",
+            allow_patterns=["*.json", "merges.txt", "model.safetensors"],
+            ignore_patterns=["onnx/*"],
+        )
+    except OSError as error:
+        pytest.skip(f"cannot download gpt2: {error}")
