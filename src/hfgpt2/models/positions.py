@@ -1,0 +1,72 @@
+"""Give a pretrained model more learned positions. docs/long-context.md compares the methods."""
+
+import logging
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from hfgpt2.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def extend_positions(model: Any, count: int) -> None:
+    """Stretch the position table of a GPT-2 or GPT-Neo to `count` rows, in place."""
+    config = model.config
+    if config.model_type not in ("gpt2", "gpt_neo"):
+        raise UserError(
+            f"--max_positions: only GPT-2 and GPT-Neo can be extended, and this model is "
+            f"{config.model_type}. Leave the flag out."
+        )
+    current = config.max_position_embeddings
+    if count < current:
+        raise UserError(
+            f"--max_positions {count}: the model already has {current} positions. Leave the flag "
+            f"out; --block_size {count} trains on shorter blocks."
+        )
+    if count == current:
+        return
+
+    _resize_table(model.base_model.wpe, count)
+    config.max_position_embeddings = count
+    if hasattr(config, "n_ctx"):  # unused by Transformers, but converters read it
+        config.n_ctx = count
+    if config.model_type == "gpt_neo":
+        _resize_neo_masks(model.base_model.h, count, config.window_size)
+    logger.info(
+        "Stretched %d positions to %d. The model needs fine-tuning to recover its loss.",
+        current,
+        count,
+    )
+
+
+def stretch(rows: torch.Tensor, count: int) -> torch.Tensor:
+    """Interpolate `rows` linearly to `count` rows."""
+    columns = rows.float().T[None]
+    stretched = F.interpolate(columns, size=count, mode="linear", align_corners=True)[0].T
+    return stretched.to(rows.dtype).contiguous()
+
+
+def _resize_table(table: nn.Embedding, count: int) -> None:
+    whole: Any = nullcontext()
+    if hasattr(table.weight, "ds_id"):
+        from deepspeed.runtime.zero import GatheredParameters
+
+        whole = GatheredParameters(table.weight)
+    with whole:
+        rows = stretch(table.weight.detach(), count)
+    # Left whole under ZeRO-3, as Transformers leaves resized embeddings: the engine shards it.
+    table.weight = nn.Parameter(rows, requires_grad=table.weight.requires_grad)
+    table.num_embeddings = count
+
+
+def _resize_neo_masks(blocks: nn.ModuleList, count: int, window: int) -> None:
+    """GPT-Neo keeps a square causal mask in each layer. Layers of one kind can share theirs."""
+    layers: list[Any] = [block.get_submodule("attn.attention") for block in blocks]
+    causal = torch.ones(1, 1, count, count, dtype=torch.bool, device=layers[0].bias.device).tril_()
+    masks = {"global": causal, "local": causal.triu(1 - window)}
+    for layer in layers:
+        layer.bias = masks[layer.attention_type]
