@@ -1,0 +1,87 @@
+"""Which model and tokenizer a run starts from."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from hfgpt2.errors import UserError
+from hfgpt2.settings.fields import flag
+
+GPT2 = "openai-community/gpt2"
+_SHORT_NAMES = {
+    name: f"openai-community/{name}"
+    for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "openai-gpt")
+} | {"distilgpt2": "distilbert/distilgpt2"}
+
+
+def full_name(name: str) -> str:
+    """The Hub id for an old short name. A folder of that name wins, as in Transformers."""
+    if name.startswith("~"):
+        return str(Path(name).expanduser())
+    return name if Path(name).is_dir() else _SHORT_NAMES.get(name.lower(), name)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Model"""
+
+    model_name_or_path: str | None = flag(None, "a Hub name or a folder; by default, gpt2")
+    model_type: str | None = flag(None, "train this architecture from scratch, such as gpt2")
+    config_overrides: str | None = flag(None, "config values, such as n_layer=6,attn_pdrop=0")
+    config_name: str | None = flag(None, "a config; with no model named, train from scratch")
+    tokenizer_name: str | None = flag(None, "a tokenizer other than the model's")
+    add_tokens: tuple[str, ...] = flag((), "new tokens; the embeddings grow to hold them")
+    max_positions: int | None = flag(None, "extend the model to this many positions")
+    cache_dir: str | None = flag(None, "where downloads are kept")
+    use_fast_tokenizer: bool = flag(True, "no effect: Transformers has only fast tokenizers now")
+    model_revision: str = flag("main", "the model's branch, tag or commit")
+    token: str | None = field(
+        default=None, repr=False, metadata={"help": "a Hub token; by default, your login"}
+    )
+    trust_remote_code: bool = flag(False, "run code that comes with the model")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = flag(
+        None, "the precision to compute in; the weights stay float32"
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("model_name_or_path", "model_type", "config_name", "tokenizer_name"):
+            value = getattr(self, name)
+            if value is not None and not value.strip():
+                raise UserError(f"--{name}: the value is empty. Give one, or leave the flag out.")
+        if self.max_positions is not None and self.max_positions < 2:
+            raise UserError(f"--max_positions: {self.max_positions} is too few. Give 2 or more.")
+        if not all(self.add_tokens):
+            raise UserError("--add_tokens: a token is empty. Quote each one, as in '<|user|>'.")
+        _ = self.overrides
+
+    @property
+    def from_scratch(self) -> bool:
+        return self.model_name_or_path is None and bool(self.model_type or self.config_name)
+
+    @property
+    def base_model(self) -> str | None:
+        """The full Hub id or the folder of the starting weights; None from scratch."""
+        return None if self.from_scratch else full_name(self.model_name_or_path or GPT2)
+
+    @property
+    def overrides(self) -> dict[str, str]:
+        """--config_overrides as keys and unparsed values."""
+        pairs: dict[str, str] = {}
+        item = ""
+        for piece in (self.config_overrides or "").split(","):
+            item += piece
+            if item.count("[") > item.count("]"):  # The comma is inside a list.
+                item += ","
+                continue
+            key, _, value = (part.strip() for part in item.partition("="))
+            if item.strip() and not (key and value):
+                break
+            if key:
+                pairs[key] = value
+            item = ""
+        if item:
+            raise UserError(
+                f"--config_overrides: {item.strip()!r} is not key=value. "
+                "Write it like n_layer=6,attn_pdrop=0."
+            )
+        return pairs
