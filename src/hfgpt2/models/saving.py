@@ -1,0 +1,87 @@
+"""Write a plain Transformers folder from a stream of weights."""
+
+import copy
+import inspect
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from hfgpt2.errors import UserError
+from hfgpt2.models.sources import quiet
+from hfgpt2.storage import atomic, shards
+
+CONFIG = "config.json"
+
+
+def save_model(
+    folder: str | Path,
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    *,
+    config: PreTrainedConfig,
+    generation_config: GenerationConfig | None,
+    tokenizer: PreTrainedTokenizerBase,
+    dtype: torch.dtype = torch.float32,
+) -> list[str]:
+    """Save a model among the folder's other files, and return the names written.
+
+    Pass the config as it was loaded: Trainer turns `use_cache` off in the model's own.
+    """
+    folder = Path(folder)
+    with atomic.scratch_folder(folder / "model") as staged, quiet():
+        shards.write_shards(staged, "model", _converted(tensors, dtype))
+        _write_config(staged, config, dtype)
+        if generation_config is not None:
+            # Its save_pretrained refuses sampling values that many published models carry.
+            generation_config.to_json_file(staged / "generation_config.json")
+        tokenizer.save_pretrained(staged)
+        atomic.sync_tree(staged)
+        return _move_in(staged, folder)
+
+
+def _converted(
+    tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype
+) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in tensors:
+        result = tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
+        if dtype == torch.float16 and (result.isinf() & tensor.isfinite()).any():
+            raise UserError(f"--dtype float16: {name} has values too large for it. Use bfloat16.")
+        yield name, result
+
+
+def _write_config(folder: Path, config: PreTrainedConfig, dtype: torch.dtype) -> None:
+    config = copy.deepcopy(config)
+    config.dtype = dtype
+    config.name_or_path = ""
+    if custom := getattr(config, "auto_map", {}).get("AutoModelForCausalLM"):
+        config.architectures = [custom.rpartition(".")[2]]
+    else:
+        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    if config.model_type == "gpt2":
+        config.n_ctx = config.n_positions  # llama.cpp reads it.
+    config.save_pretrained(folder)
+    if type(config).__module__.startswith("transformers_modules."):
+        # The model's own code, which Transformers keeps beside the config's.
+        for code in Path(inspect.getfile(type(config))).parent.glob("[!_]*.py"):
+            shutil.copyfile(code, folder / code.name)
+
+
+def _move_in(staged: Path, folder: Path) -> list[str]:
+    """Without its config a folder is no model, so the old one goes first and the new one last."""
+    names = sorted(path.name for path in staged.iterdir())
+    (folder / CONFIG).unlink(missing_ok=True)
+    atomic.sync(folder)
+    for stale in [path for path in folder.iterdir() if shards.is_shard_file(path.name, "model")]:
+        stale.unlink()
+    for name in names:
+        if (staged / name).is_dir():
+            atomic.remove_folder(folder / name)
+        if name != CONFIG:
+            (staged / name).replace(folder / name)
+    atomic.sync(folder)
+    (staged / CONFIG).replace(folder / CONFIG)
+    atomic.sync(folder)
+    return names
