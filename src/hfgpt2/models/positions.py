@@ -12,6 +12,9 @@ from hfgpt2.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+# The first rows differ sharply from their neighbours, so blending them costs the most.
+KEPT_ROWS = 16
+
 
 def extend_positions(model: Any, count: int) -> None:
     """Stretch the position table of a GPT-2 or GPT-Neo to `count` rows, in place."""
@@ -36,18 +39,15 @@ def extend_positions(model: Any, count: int) -> None:
         config.n_ctx = count
     if config.model_type == "gpt_neo":
         _resize_neo_masks(model.base_model.h, count, config.window_size)
-    logger.info(
-        "Stretched %d positions to %d. The model needs fine-tuning to recover its loss.",
-        current,
-        count,
-    )
+    logger.info("Stretched the model's %d positions to %d.", current, count)
 
 
 def stretch(rows: torch.Tensor, count: int) -> torch.Tensor:
-    """Interpolate `rows` linearly to `count` rows."""
-    columns = rows.float().T[None]
-    stretched = F.interpolate(columns, size=count, mode="linear", align_corners=True)[0].T
-    return stretched.to(rows.dtype).contiguous()
+    """Keep the first rows, and interpolate the others linearly to give `count` in all."""
+    kept = min(KEPT_ROWS, len(rows) // 2)
+    columns = rows[kept:].float().T[None]
+    others = F.interpolate(columns, size=count - kept, mode="linear", align_corners=True)[0].T
+    return torch.cat([rows[:kept], others.to(rows.dtype)])
 
 
 def _resize_table(table: nn.Embedding, count: int) -> None:
