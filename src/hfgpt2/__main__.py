@@ -1,0 +1,4 @@
+from hfgpt2.cli import main
+
+if __name__ == "__main__":
+    main()

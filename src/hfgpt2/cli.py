@@ -1,0 +1,72 @@
+"""The `hfgpt2` command: pick a subcommand, set up logging, and report failures."""
+
+import importlib
+import logging
+import sys
+import time
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from hfgpt2 import __version__
+from hfgpt2.errors import RunError, UserError
+from hfgpt2.parallel import launcher
+from hfgpt2.settings.flags import suggestion
+
+COMMANDS = {
+    "train": "fine-tune or pre-train a model (the same as run_clm.py)",
+    "prepare": "tokenize once into train.bin and val.bin",
+    "compare": "run the baseline beside the optimized settings",
+    "export": "turn a checkpoint into a plain model folder, or push it to the Hub",
+}
+_SECONDS_FOR_FIRST_RANK_TO_REPORT = 10
+
+
+def main(argv: list[str] | None = None) -> None:
+    given = sys.argv[1:] if argv is None else argv
+    # The DeepSpeed launcher puts this before the command; the environment says the same.
+    words = [word for word in given if not word.startswith(("--local_rank=", "--local-rank="))]
+    _log_to_stderr()
+    try:
+        with launcher.watched():
+            _dispatch(words)
+    except RunError as error:
+        _fail(str(error), error.exit_code)
+    except KeyboardInterrupt:
+        _fail("interrupted.", 130)
+
+
+def _dispatch(words: list[str]) -> None:
+    if not words or words[0] in ("-h", "--help"):
+        print("usage: hfgpt2 COMMAND [flags]\n")
+        print(*(f"  {name:9}{job}" for name, job in COMMANDS.items()), sep="\n")
+        print("\n`hfgpt2 COMMAND --help` lists a command's flags.")
+    elif words[0] == "--version":
+        print(__version__)
+    elif words[0] in COMMANDS:
+        importlib.import_module(f"hfgpt2.commands.{words[0]}").main(words[1:])
+    else:
+        raise UserError(
+            f"unknown command {words[0]!r}.{suggestion(words[0], COMMANDS)} "
+            f"The commands are {', '.join(COMMANDS)}."
+        )
+
+
+def _fail(message: str, exit_code: int) -> NoReturn:
+    if launcher.place().local_rank != 0:
+        # Ranks mostly fail alike. The launcher ends this one once the first has spoken.
+        time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
+    print(f"hfgpt2: {message}", file=sys.stderr)
+    sys.exit(exit_code)
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "note: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + self.format(record), file=sys.stderr)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("hfgpt2")
+    logger.handlers = [_AboveProgressBar()]
+    logger.setLevel(logging.INFO if launcher.place().local_rank == 0 else logging.ERROR)

@@ -1,0 +1,26 @@
+"""Make DeepSpeed start quickly, with no compiler, and keep off standard output."""
+
+import logging
+import os
+import sys
+from collections.abc import Collection
+from contextlib import redirect_stdout
+
+
+def prepare_deepspeed(device_type: str) -> None:
+    """Call before any other use of DeepSpeed: it picks its accelerator once, at import."""
+    os.environ["DS_ACCELERATOR"] = device_type
+    with redirect_stdout(sys.stderr):
+        import deepspeed
+
+    for handler in deepspeed.utils.logger.handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.stream = sys.stderr
+    # On CPU this op is compiled at first use, for well over a minute, and leaks shared memory.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def removed_top_level_keys() -> Collection[str]:
+    from deepspeed.runtime.config import _REMOVED_TOP_LEVEL_CONFIG_KEYS
+
+    return _REMOVED_TOP_LEVEL_CONFIG_KEYS

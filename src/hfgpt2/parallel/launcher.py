@@ -1,0 +1,89 @@
+"""What the launcher tells a process, and what happens when the launcher dies."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_DEEPSPEED_NODE_LAUNCHER = "deepspeed.launcher.launch"
+_TORCH_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
+# The time that DeepSpeed's and PyTorch's own launchers allow between SIGTERM and SIGKILL.
+_GRACE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Place:
+    """This process among the run's processes."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+
+
+def place() -> Place:
+    def number(name: str, default: int) -> int:
+        return int(os.environ.get(name, default))
+
+    return Place(
+        rank=number("RANK", 0),
+        world_size=number("WORLD_SIZE", 1),
+        local_rank=max(number("LOCAL_RANK", 0), 0),
+        local_size=number("LOCAL_WORLD_SIZE", number("LOCAL_SIZE", 1)),
+    )
+
+
+def launch_time() -> float:
+    """When the user's command began, counting the launcher's own start-up."""
+    return min([time.time(), *(process.create_time() for process in _launchers())])
+
+
+@contextmanager
+def watched() -> Iterator[None]:
+    """End this rank if its launcher dies. Left alone, it would hold its device for ever."""
+    done = threading.Event()
+    if launchers := _launchers():
+        threading.Thread(target=_watch, args=(launchers, done), daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _launchers() -> list[psutil.Process]:
+    """Only launchers count: a shell may exit while its `nohup` job goes on."""
+    found = []
+    with suppress(psutil.Error):
+        parent = psutil.Process().parent()
+        if parent and _runs(parent, {_DEEPSPEED_NODE_LAUNCHER, *_TORCH_LAUNCHERS}):
+            found.append(parent)
+            outer = parent.parent()
+            if outer and _runs(outer, {"deepspeed", "ds", "deepspeed.launcher.runner"}):
+                found.append(outer)
+    return found
+
+
+def _runs(process: psutil.Process, programs: set[str]) -> bool:
+    return any(Path(word).name in programs for word in process.cmdline()[1:4])
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _watch(launchers: list[psutil.Process], done: threading.Event) -> None:
+    while all(map(_is_alive, launchers)):
+        if done.wait(0.5):
+            return
+    os.kill(os.getpid(), signal.SIGTERM)
+    if not done.wait(_GRACE_SECONDS):
+        os.kill(os.getpid(), signal.SIGKILL)

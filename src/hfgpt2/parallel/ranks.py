@@ -1,0 +1,93 @@
+"""Join the process group, and agree on small values across it."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from hfgpt2.errors import RunError
+from hfgpt2.parallel.launcher import place
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world_size: int
+    device: torch.device
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, *values: float) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, *values: float) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Do the work on the first rank; every rank gets its result, or its RunError."""
+        if self.world_size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.is_first:
+            try:
+                outcome = [work()]
+            except RunError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, src=0)
+        if isinstance(outcome[0], RunError):
+            raise outcome[0]
+        return outcome[0]
+
+    def _reduce(self, values: tuple[float, ...], op: Any) -> list[float]:
+        if self.world_size == 1:
+            return list(values)
+        shared = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(shared, op)
+        return shared.tolist()
+
+
+@contextmanager
+def joined(
+    device_type: str, *, use_deepspeed: bool, backend: str | None, timeout_seconds: int
+) -> Iterator[Ranks]:
+    here = place()
+    if device_type == "cuda":
+        device = torch.device("cuda", here.local_rank)
+        torch.cuda.set_device(device)
+    else:
+        device = torch.device("cpu")
+        _share_cores(here.local_size)
+
+    backend = backend or ("nccl" if device_type == "cuda" else "gloo")
+    timeout = timedelta(seconds=timeout_seconds)
+    if use_deepspeed:
+        import deepspeed
+
+        if "RANK" not in os.environ:
+            # DeepSpeed wants a group even for one process. Port 0 takes any free port.
+            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
+    elif "RANK" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    yield Ranks(here.rank, here.world_size, device)
+    # Not after a failure: the other ranks may be inside a collective, and this would hang.
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def _share_cores(local_ranks: int) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        threads = max(1, torch.get_num_threads() // local_ranks)
+        torch.set_num_threads(threads)
+        os.environ["OMP_NUM_THREADS"] = str(threads)

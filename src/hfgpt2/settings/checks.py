@@ -1,0 +1,82 @@
+"""Refuse values and combinations that would fail, or mislead, once training is under way."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hfgpt2.errors import UserError
+from hfgpt2.settings.data import DataSettings
+from hfgpt2.settings.run import RunSettings, SaveSettings
+
+logger = logging.getLogger(__name__)
+
+METRICS = ("loss", "perplexity", "accuracy")
+METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
+
+_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "above 0": (
+        lambda value: value > 0,
+        """per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps
+        num_train_epochs adam_epsilon save_minutes ddp_timeout torch_empty_cache_steps""",
+    ),
+    "0 or more": (
+        lambda value: value >= 0,
+        "learning_rate weight_decay max_grad_norm warmup_steps save_total_limit sample_tokens",
+    ),
+    "from 0 up to, but below, 1": (
+        lambda value: 0 <= value < 1,
+        "adam_beta1 adam_beta2 label_smoothing_factor",
+    ),
+    "a whole number of steps, or a share of the run below 1": (
+        lambda value: 0 < value < 1 or (value >= 1 and value == int(value)),
+        "logging_steps eval_steps save_steps",
+    ),
+    "above 0, or -1 to go by epochs": (lambda value: value > 0 or value == -1, "max_steps"),
+    "from 0 to 4294967295": (lambda value: 0 <= value < 2**32, "seed data_seed"),
+}
+
+
+def check_ranges(values: Mapping[str, Any]) -> None:
+    for wanted, (is_valid, names) in _RANGES.items():
+        for name in names.split():
+            if name in values and not is_valid(values[name]):
+                raise UserError(f"--{name}: {values[name]:g} is out of range. Make it {wanted}.")
+
+
+def check_combinations(
+    trainer: Mapping[str, Any],
+    run: RunSettings,
+    data: DataSettings,
+    save: SaveSettings,
+    origins: Mapping[str, str],
+) -> None:
+    if not (trainer["do_train"] or trainer["do_eval"]):
+        raise UserError("--do_train and --do_eval are both false. Turn one on.")
+    metric = trainer["metric_for_best_model"]
+    if metric and metric.removeprefix("eval_") not in METRICS:
+        raise UserError(f"--metric_for_best_model {metric}: use one of {', '.join(METRICS)}.")
+    if not trainer["do_train"]:
+        return
+
+    if data.streaming and trainer["max_steps"] < 0 and not run.time_budget:
+        raise UserError("--streaming: a stream has no length. Give --max_steps or --time_budget.")
+    by_epoch = [s for s in ("eval_strategy", "logging_strategy") if trainer[s] == "epoch"]
+    if data.streaming and (by_epoch or save.save_strategy == "epoch"):
+        name = by_epoch[0] if by_epoch else "save_strategy"
+        raise UserError(f"--{name} epoch: a stream has no epochs. Use steps.")
+    for needs_evaluation, flag in (
+        (save.load_best_model_at_end, "--load_best_model_at_end"),
+        (save.save_strategy == "best", "--save_strategy best"),
+        (trainer["lr_scheduler_type"] in METRIC_SCHEDULES, "This --lr_scheduler_type"),
+    ):
+        if needs_evaluation and trainer["eval_strategy"] == "no":
+            raise UserError(f"{flag} needs evaluations during training. Give --eval_steps N.")
+    for name, strategy, chosen in (
+        ("save_steps", "steps", save.save_strategy),
+        ("save_minutes", "time", save.save_strategy),
+        ("eval_steps", "steps", trainer["eval_strategy"]),
+    ):
+        if name in origins and chosen != strategy:
+            logger.warning("--%s has no effect: the strategy is %s.", name, chosen)
+    if trainer.get("train_sampling_strategy", "random") not in ("random", "sequential"):
+        logger.warning("--train_sampling_strategy: blocks all have one length, so it is random.")

@@ -1,0 +1,51 @@
+"""What this machine can compute in."""
+
+import logging
+import platform
+
+import torch
+
+from hfgpt2.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def device_type(use_cpu: bool) -> str:
+    return "cuda" if torch.cuda.is_available() and not use_cpu else "cpu"
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU ({platform.machine()}, threads: {torch.get_num_threads()})"
+
+
+def has_bf16(device: str) -> bool:
+    """Whether bf16 is native here. Emulated, it is slower than fp32."""
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def has_fp16(device: str) -> bool:
+    return device == "cuda"
+
+
+def usable_precision(asked: str, device: str, ruled_out: set[str]) -> str:
+    if asked == "auto":
+        native = {"bf16": has_bf16(device), "fp16": has_fp16(device) and not has_bf16(device)}
+        return next((name for name in native if native[name] and name not in ruled_out), "fp32")
+    if asked in ruled_out:
+        logger.warning("--%s false turns %s off: training in fp32.", asked, asked)
+        return "fp32"
+    if asked == "fp16" and not has_fp16(device):
+        logger.warning("fp16 needs a GPU, and this run is on the CPU: training in fp32.")
+        return "fp32"
+    if asked == "bf16" and not has_bf16(device):
+        if device == "cuda":
+            raise UserError("bf16: this card is older than Ampere and has none. Use --fp16.")
+        logger.warning("this CPU has no bf16 instructions: --precision fp32 would be much faster.")
+    return asked

@@ -1,0 +1,205 @@
+"""Resolve train's settings once: flag beats recipe, which beats the ZeRO JSON, then defaults."""
+
+import dataclasses
+import logging
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+
+from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
+from hfgpt2.parallel.launcher import place
+from hfgpt2.settings import hardware, spellings
+from hfgpt2.settings.checks import check_combinations, check_ranges
+from hfgpt2.settings.data import DataSettings
+from hfgpt2.settings.flags import Flag, build_section, flags_of, read_flags
+from hfgpt2.settings.hub import HubSettings
+from hfgpt2.settings.kernels import KernelSettings
+from hfgpt2.settings.layers import SECRETS, Layers
+from hfgpt2.settings.model import ModelSettings
+from hfgpt2.settings.recipe import read_recipe
+from hfgpt2.settings.run import RunSettings, SaveSettings
+from hfgpt2.settings.shipped import shipped
+from hfgpt2.settings.zero_engine import check_schedule, engine_config
+from hfgpt2.settings.zero_json import ZeroJson, batch_literals, read_zero_json
+
+logger = logging.getLogger(__name__)
+
+_DESCRIPTION = (
+    "Fine-tune or pre-train a causal language model. Most runs need only --model_name_or_path, "
+    "--train_file or --dataset_name, --output_dir, --deepspeed zero2 and "
+    "--per_device_train_batch_size."
+)
+_SECTIONS = (RunSettings, ModelSettings, DataSettings, KernelSettings, SaveSettings, HubSettings)
+_TRAINER_HEADING = "Trainer"
+SAMPLE_ORIGIN = "sample"
+# A few minutes on two cores.
+_SAMPLE_LIMITS = {
+    "max_steps": 30,
+    "block_size": 256,
+    "per_device_train_batch_size": 2,
+    "max_eval_samples": 16,
+    "prompt": "The for statement is used to",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    run: RunSettings
+    model: ModelSettings
+    data: DataSettings
+    kernels: KernelSettings
+    save: SaveSettings
+    hub: HubSettings
+    trainer: dict[str, Any]  # every other TrainingArguments value
+    origins: dict[str, str]  # where each value that is not a default came from
+    output_dir: Path
+    device_type: str
+    precision: str  # never "auto"
+    engine: dict[str, Any] | None  # DeepSpeed's config
+    json_adam: str | None
+    json_schedule: dict[str, Any] | None
+
+    @property
+    def zero_stage(self) -> int | None:
+        return self.engine["zero_optimization"]["stage"] if self.engine else None
+
+    def by_flag(self) -> dict[str, Any]:
+        """Every value but the tokens."""
+        values = dict(self.trainer)
+        for section in (self.run, self.model, self.data, self.kernels, self.save, self.hub):
+            values |= dataclasses.asdict(section)
+        values |= {"precision": self.precision, "output_dir": str(self.output_dir)}
+        return {name: value for name, value in values.items() if name not in SECRETS}
+
+
+@cache
+def train_flags() -> dict[str, Flag]:
+    flags = {name: flag for section in _SECTIONS for name, flag in flags_of(section).items()}
+    for name, flag in flags_of(TrainingArguments, _TRAINER_HEADING).items():
+        flags.setdefault(name, flag)
+    for name, change in {
+        "deepspeed": {"bare": ""},
+        "resume_from_checkpoint": {"bare": "true"},
+        "include_num_input_tokens_seen": {"bare": "all"},
+        "debug": {"many": False},
+    }.items():
+        flags[name] = dataclasses.replace(flags[name], **change)
+    for alias, name in spellings.ALIASES.items():
+        flags[alias] = dataclasses.replace(flags[name], name=alias, help=None, heading=None)
+    for name in (*spellings.NO_EFFECT, *spellings.REFUSED):
+        flags[name] = Flag(name, object, bare="true")
+    return flags | spellings.TRANSLATED
+
+
+def resolve_settings(argv: list[str], prog: str = "hfgpt2 train") -> Settings:
+    flags = train_flags()
+    if len(argv) == 1 and argv[0].lower().endswith((".json", ".yaml", ".yml")):
+        argv = ["--recipe", *argv]  # the Transformers script takes a lone file of arguments
+    layers = Layers()
+    values = layers.values
+    layers.fill("flag", spellings.translate(read_flags(argv, flags, prog, _DESCRIPTION)))
+    if "recipe" in values:
+        layers.fill("recipe", spellings.translate(read_recipe(values["recipe"], flags)))
+    check_ranges(values)
+    zero = _fill_from_json(layers)
+    check_ranges(values)
+    if build_section(DataSettings, values).is_sample:
+        unused = {"max_steps"} if "time_budget" in values else set()
+        limits = {name: value for name, value in _SAMPLE_LIMITS.items() if name not in unused}
+        layers.fill(SAMPLE_ORIGIN, limits, announce=False)
+
+    run, model, data, kernels, save, hub = (build_section(s, values) for s in _SECTIONS)
+    device_type = hardware.device_type(values.get("use_cpu", False))
+    ruled_out = {name for name in ("bf16", "fp16") if values.get(name) is False}
+    precision = hardware.usable_precision(run.precision, device_type, ruled_out)
+    trainer = _trainer_values(values, kernels)
+    check_combinations(trainer, run, data, save, layers.origins)
+
+    if zero and not trainer["do_train"]:
+        logger.warning("evaluating alone has no optimizer to shard, so it runs without ZeRO.")
+        zero = None
+    if zero:
+        prepare_deepspeed(device_type)
+    return Settings(
+        *(run, model, data, kernels, save, hub),
+        trainer=trainer,
+        origins=layers.origins,
+        output_dir=Path(run.output_dir or _default_output_dir(values, trainer)).expanduser(),
+        device_type=device_type,
+        precision=precision,
+        engine=engine_config(zero, precision, trainer) if zero else None,
+        json_adam=_unless_flag(zero, "adam", "optimizer", "optim", values),
+        json_schedule=_checked_schedule(zero, values),
+    )
+
+
+def _fill_from_json(layers: Layers) -> ZeroJson | None:
+    values, flags = layers.values, train_flags()
+    by_run_type = {"baseline": "baseline", "optimized": "zero2"}.get(values.get("run_type", ""))
+    if by_run_type:
+        layers.fill("run_type", {"deepspeed": by_run_type}, announce=False)
+    if not values.get("deepspeed"):
+        return None
+    zero = read_zero_json(values["deepspeed"], flags)
+    layers.fill("JSON", zero.literals)
+    layers.fill("JSON", batch_literals(zero, values, place().world_size))
+    if by_run_type:
+        preset = read_zero_json(str(shipped("deepspeed")[by_run_type]), flags)
+        layers.fill("run_type", preset.literals, announce=False)
+    return zero
+
+
+def _trainer_values(values: dict[str, Any], kernels: KernelSettings) -> dict[str, Any]:
+    trainer = {
+        name: values.get(name, flag.default)
+        for name, flag in train_flags().items()
+        if flag.heading == _TRAINER_HEADING and name not in ("bf16", "fp16")
+    }
+    if "optim" not in values:
+        trainer["optim"] = "adamw_torch_fused" if kernels.fused_kernels else "adamw_torch"
+    if "eval_steps" in values and "eval_strategy" not in values:
+        trainer["eval_strategy"] = "steps"
+    if trainer["eval_strategy"] == "steps" and not trainer["eval_steps"]:
+        trainer["eval_steps"] = trainer["logging_steps"]
+    if "per_device_eval_batch_size" not in values:
+        # Trainer's 8 can run out of memory where a smaller training batch fits.
+        trainer["per_device_eval_batch_size"] = trainer["per_device_train_batch_size"]
+    trainer["do_train"] = values.get("do_train", not values.get("do_eval"))
+    trainer["do_eval"] = trainer["eval_strategy"] != "no" or values.get(
+        "do_eval", not values.get("do_train")
+    )
+    return trainer
+
+
+def _unless_flag(
+    zero: ZeroJson | None, field: str, block: str, flag: str, values: dict[str, Any]
+) -> Any:
+    if zero is None or getattr(zero, field) is None:
+        return None
+    if flag in values:
+        logger.warning("--%s %s wins over the %s of %s.", flag, values[flag], block, zero.name)
+        return None
+    return getattr(zero, field)
+
+
+def _checked_schedule(zero: ZeroJson | None, values: dict[str, Any]) -> dict[str, Any] | None:
+    schedule = _unless_flag(zero, "schedule", "scheduler", "lr_scheduler_type", values)
+    if zero and schedule:
+        check_schedule(zero.name, schedule)
+    return schedule
+
+
+def _default_output_dir(values: dict[str, Any], trainer: dict[str, Any]) -> Path:
+    """Named after the run, so that a second experiment does not meet the first one's folder."""
+    model = values.get("model_name_or_path") or values.get("model_type") or "gpt2"
+    files = values.get("train_file") or values.get("validation_file") or ("sample",)
+    parts = [Path(model).name, Path(values.get("dataset_name") or files[0]).name.partition(".")[0]]
+    if values.get("run_type") == "baseline" or Path(values.get("deepspeed", "")).stem == "baseline":
+        parts.append("baseline")
+    if not trainer["do_train"]:
+        parts.append("eval")
+    return Path("output", re.sub(r"[^\w.]+", "-", "-".join(parts)).strip("-."))

@@ -1,0 +1,28 @@
+"""Find a ZeRO JSON or a recipe by its path or by its short name."""
+
+from pathlib import Path
+
+from hfgpt2.errors import UserError
+from hfgpt2.settings.flags import suggestion
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the folders inside the package; a checkout has them at its top.
+_ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
+_PATTERNS = {"deepspeed": "ds_configs/*.json", "recipe": "recipes/*.yaml"}
+
+
+def shipped(flag: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_ROOT.glob(_PATTERNS[flag]))}
+
+
+def read_named_file(flag: str, name: str) -> bytes:
+    path, known = Path(name).expanduser(), shipped(flag)
+    if name in known and not path.is_file():
+        path = known[name]
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(
+            f"--{flag} {name}: {error.strerror}.{suggestion(path.stem, known)} "
+            f"Give a file's path, or one of {', '.join(known)}."
+        ) from None

@@ -1,0 +1,156 @@
+"""Check what is left of a ZeRO JSON, and complete it into DeepSpeed's config."""
+
+import copy
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from hfgpt2.compat.deepspeed_setup import removed_top_level_keys
+from hfgpt2.errors import UserError
+from hfgpt2.settings.flags import suggestion
+from hfgpt2.settings.zero_json import ZeroJson
+
+logger = logging.getLogger(__name__)
+
+# These change what a step means, so passing them through would train something else.
+_UNSUPPORTED = ("pipeline", "tensor_parallel", "sequence_parallel_size", "torch_autocast")
+_MAIN_KEYS = (
+    *("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "hfgpt2", "gradient_clipping"),
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+)
+# ZeRO hands the optimizer flat slices of many tensors, so it must treat each element alone.
+_ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop")
+
+
+def engine_config(zero: ZeroJson, precision: str, trainer: Mapping[str, Any]) -> dict[str, Any]:
+    """The config but for its batch sizes, which a resumed run may still change."""
+    config = copy.deepcopy(zero.engine)
+    _drop_dead_keys(zero.name, config)
+    for name in ("bf16", "fp16"):
+        config[name]["enabled"] = precision == name
+    # Offload otherwise swaps in an Adam that needs a compiler, and forgets our betas and epsilon.
+    config["zero_force_ds_cpu_optimizer"] = False
+    config["gradient_clipping"] = trainer["max_grad_norm"]
+    _validate(zero.name, config)
+
+    sharding = config["zero_optimization"]
+    sharding["stage"] = int(sharding.get("stage", 0))
+    if sharding["stage"] == 0 and precision != "fp32":
+        logger.warning(
+            "%s: using stage 1, not 0: the same maths, with exact fp32 master weights under %s.",
+            *(zero.name, precision),
+        )
+        sharding["stage"] = 1
+    for key, first_stage in (("offload_optimizer", 1), ("offload_param", 3)):
+        if sharding["stage"] < first_stage and sharding.pop(key, None):
+            logger.warning("%s: dropped %s, which needs stage %d.", zero.name, key, first_stage)
+    if sharding["stage"] > 0 and trainer["optim"] not in _ELEMENTWISE_OPTIMIZERS:
+        raise UserError(
+            f"--optim {trainer['optim']} needs whole tensors, and ZeRO gives it flat slices. "
+            f"Use one of {', '.join(_ELEMENTWISE_OPTIMIZERS)}, or leave out --deepspeed."
+        )
+    return config
+
+
+def json_scheduler(
+    schedule: Mapping[str, Any], optimizer: Any, peak_rate: float, warmup: int, total: int
+) -> Any:
+    """DeepSpeed's own scheduler class, so that a JSON's curve is exactly the one it always was."""
+    from deepspeed.runtime import lr_schedules
+
+    scheduler_class = getattr(lr_schedules, schedule["type"])
+    from_flags = {
+        "warmup_max_lr": peak_rate,
+        "warmup_num_steps": max(1, warmup),
+        "total_num_steps": total,
+    }
+    accepted = inspect.signature(scheduler_class).parameters
+    filled = {key: value for key, value in from_flags.items() if key in accepted}
+    return scheduler_class(optimizer, **schedule["params"], **filled)
+
+
+def check_schedule(name: str, schedule: Mapping[str, Any]) -> None:
+    from deepspeed.runtime.lr_schedules import VALID_LR_SCHEDULES
+
+    if schedule["type"] not in VALID_LR_SCHEDULES:
+        raise UserError(
+            f"{name}: unknown scheduler {schedule['type']}. "
+            f"Use one of {', '.join(VALID_LR_SCHEDULES)}."
+        )
+    try:
+        json_scheduler(schedule, torch.optim.AdamW([torch.zeros(1)]), 1e-3, 1, 2)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{name}: scheduler: {error}. Correct its params.") from None
+
+
+def _drop_dead_keys(name: str, config: dict[str, Any]) -> None:
+    from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+    from deepspeed.runtime.zero.offload_config import (
+        DeepSpeedZeroOffloadOptimizerConfig,
+        DeepSpeedZeroOffloadParamConfig,
+    )
+
+    def prune(block: Any, model: Any, path: str) -> None:
+        known = {*model.model_fields, *(f.alias for f in model.model_fields.values() if f.alias)}
+        for key in sorted(block.keys() - known) if isinstance(block, dict) else ():
+            del block[key]
+            logger.warning(
+                "%s: dropped %s.%s, which DeepSpeed does not have.%s",
+                *(name, path, key, suggestion(key, known)),
+            )
+
+    for key in list(config):
+        if key in _UNSUPPORTED and config[key]:
+            raise UserError(f'{name}: "{key}" is not supported. Remove it.')
+        if key in removed_top_level_keys():
+            del config[key]
+            logger.warning("%s: dropped %s, which DeepSpeed has removed.", name, key)
+        elif key == "activation_checkpointing":
+            del config[key]
+            logger.warning("%s: dropped %s, which Transformers models ignore.", name, key)
+        elif key not in _MAIN_KEYS and (hint := suggestion(key.lower(), _MAIN_KEYS, cutoff=0.87)):
+            raise UserError(f'{name}: DeepSpeed would ignore "{key}".{hint}')
+
+    sharding = config.setdefault("zero_optimization", {})
+    if isinstance(sharding, bool):
+        config["zero_optimization"] = sharding = {"stage": int(sharding)}
+    if not isinstance(sharding, dict):
+        raise UserError(f'{name}: "zero_optimization" must be an object, as in {{"stage": 2}}.')
+    _rename_old_offload_keys(sharding)
+    prune(config["fp16"], DeepSpeedFP16Config, "fp16")
+    prune(config["bf16"], DeepSpeedBF16Config, "bf16")
+    prune(sharding, DeepSpeedZeroConfig, "zero_optimization")
+    prune(sharding.get("offload_param"), DeepSpeedZeroOffloadParamConfig, "offload_param")
+    prune(
+        sharding.get("offload_optimizer"), DeepSpeedZeroOffloadOptimizerConfig, "offload_optimizer"
+    )
+
+
+def _rename_old_offload_keys(sharding: dict[str, Any]) -> None:
+    pinned = bool(sharding.pop("cpu_offload_use_pin_memory", False))
+    for old, new in (
+        ("cpu_offload", "offload_optimizer"),
+        ("cpu_offload_param", "offload_param"),
+        ("cpu_offload_params", "offload_param"),
+    ):
+        if sharding.pop(old, False):
+            sharding.setdefault(new, {"device": "cpu", "pin_memory": pinned})
+
+
+def _validate(name: str, config: dict[str, Any]) -> None:
+    from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
+    from pydantic import ValidationError
+
+    try:
+        # DeepSpeed's own blocks skip "auto", which Trainer fills in later.
+        DeepSpeedConfig(copy.deepcopy(config) | {"train_micro_batch_size_per_gpu": 1})
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise UserError(f"{name}: {key}: {first['msg']}. Correct it.") from None
+    except (DeepSpeedConfigError, AssertionError, TypeError, ValueError) as error:
+        raise UserError(f"{name}: DeepSpeed rejects it: {error}") from None
