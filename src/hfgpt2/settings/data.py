@@ -1,0 +1,77 @@
+"""Which text or tokens a run reads, and how they become blocks."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hfgpt2.errors import UserError
+from hfgpt2.settings.fields import flag
+
+InputFormat = Literal["auto", "text", "csv", "json", "fasta"]
+Packing = Literal["concatenate", "isolated"]
+
+_MINIMA = {
+    "block_size": 3,
+    "max_train_samples": 1,
+    "max_eval_samples": 1,
+    "preprocessing_num_workers": 1,
+    "row_length": 2,
+    "train_tokenizer": 257,  # every byte, and the end-of-text token
+}
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """Data"""
+
+    train_file: tuple[str, ...] = flag((), "text or token files, globs, folders, or - for stdin")
+    validation_file: tuple[str, ...] = flag((), "the same; by default, a part is held out")
+    dataset_name: str | None = flag(None, "a Hub data set, such as openwebtext, or a local folder")
+    dataset_config_name: str | None = flag(None, "the data set's configuration")
+    streaming: bool = flag(False, "tokenize while training, with no full download")
+    block_size: int | None = flag(None, "tokens in a sequence; by default 1024, if the model can")
+    packing: Packing = flag("concatenate", "isolated packs whole documents, hidden from each other")
+    validation_split_percentage: float | None = flag(
+        None, "the share to hold out; by default 5, up to about 4 million tokens"
+    )
+    max_train_samples: int | None = flag(None, "train on the first so many blocks")
+    max_eval_samples: int | None = flag(None, "evaluate on the first so many blocks")
+    text_column: str | None = flag(None, "the table column with the text; by default, text")
+    line_by_line: bool = flag(False, "each line of a text file is a document")
+    keep_linebreaks: bool = flag(True, "keep the line breaks of a text file")
+    encoding: str = flag("utf-8", "the encoding of text, CSV, JSON and FASTA files")
+    input_format: InputFormat = flag("auto", "the format of stdin, or of files with other endings")
+    row_length: int | None = flag(None, "tokens in a row of a .map file; by default 2048 or 2049")
+    train_tokenizer: int | None = flag(None, "learn a byte-level BPE with this vocabulary size")
+    preprocessing_num_workers: int | None = flag(None, "tokenizing threads; by default, all cores")
+    overwrite_cache: bool = flag(False, "tokenize again, although the cache follows the content")
+
+    def __post_init__(self) -> None:
+        for name, least in _MINIMA.items():
+            value = getattr(self, name)
+            if value is not None and value < least:
+                raise UserError(f"--{name}: {value} is too small. Give at least {least}.")
+        share = self.validation_split_percentage
+        if share is not None and not 0 <= share < 100:
+            raise UserError(
+                f"--validation_split_percentage: {share:g} is out of range. "
+                "Give at least 0 and less than 100."
+            )
+        if self.dataset_name and self.train_file:
+            raise UserError("--dataset_name and --train_file both name training data. Drop one.")
+        if self.dataset_name is not None and not self.dataset_name.strip():
+            raise UserError("--dataset_name: the name is empty. Give a Hub data set or a folder.")
+        if self.dataset_config_name and not self.dataset_name:
+            raise UserError("--dataset_config_name: no data set is named. Add --dataset_name.")
+        if (*self.train_file, *self.validation_file).count("-") > 1:
+            raise UserError("-: standard input can be read only once. Name a file for the rest.")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise UserError(
+                f"--encoding: {self.encoding!r} is unknown. Give one such as cp1252 or utf-16."
+            ) from None
+
+    @property
+    def is_sample(self) -> bool:
+        """No data was given, so the run uses the built-in sample."""
+        return not (self.train_file or self.validation_file or self.dataset_name)
