@@ -1,0 +1,158 @@
+"""The language-model head and its cross-entropy, a chunk of tokens at a time.
+
+Each chunk's logits turn into their own gradient and are used up at once, so the full logits never
+exist and no product is computed twice.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from hfgpt2.kernels.matmul import Library, onednn_takes, product
+from hfgpt2.kernels.precision import at_least_fp32, matmul_dtype
+
+IGNORED = -100
+
+# Every chunk reads the whole head, so smaller chunks cost time. With GPT-2's vocabulary these
+# are 512 tokens on the CPU and 4,096 on a GPU.
+_CPU_CHUNK_LOGITS = 512 * 50_304
+_GPU_CHUNK_LOGITS = 4096 * 50_304
+_MAX_CHUNK_TOKENS = 4096
+# Tensor cores are much slower on rows whose length is not a multiple of this.
+_VOCABULARY_MULTIPLE = 64
+# The loss scale is not known yet, so it cannot keep a chunk's summed gradient within fp16's range.
+_FP16_HEADROOM = 64
+
+
+def _softmax_in_place(logits: Tensor, targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """Each token's loss and its gradient with respect to the logits, which are overwritten."""
+    logits[:, vocabulary:] = -math.inf
+    scores = at_least_fp32(logits)
+    below_top = scores.amax(-1, keepdim=True) - scores.gather(-1, targets)
+    torch.softmax(scores, -1, out=scores)
+    # The target's own probability may underflow; the largest cannot.
+    losses = below_top - scores.amax(-1, keepdim=True).log()
+    scores.scatter_(-1, targets, scores.gather(-1, targets) - 1)
+    return losses, logits.copy_(scores)
+
+
+def _softmax_to_fuse(logits: Tensor, targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """The same, in the form that the compiler turns into one kernel."""
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    scores = torch.where(columns < vocabulary, logits.float(), -math.inf)
+    log_total = scores.logsumexp(-1, keepdim=True)
+    grad = (scores - log_total).exp() - (columns == targets).float()
+    return log_total - logits.gather(-1, targets).float(), grad.to(logits.dtype)
+
+
+@cache
+def _compiled_softmax() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]:
+    return torch.compile(_softmax_to_fuse)
+
+
+def _head_matrix(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The head as the products want it. In 16 bits that is centred and padded.
+
+    Pretrained GPT-2's logits sit near -100, where bf16 steps by 0.5. Taking the mean row from
+    every row moves them to zero and changes neither the softmax nor any gradient.
+    """
+    if dtype.itemsize > 2:
+        return weight.to(dtype)
+    vocabulary, width = weight.shape
+    matrix = weight.new_empty(vocabulary + -vocabulary % _VOCABULARY_MULTIPLE, width, dtype=dtype)
+    torch.sub(weight, weight.mean(0), out=matrix[:vocabulary])
+    matrix[vocabulary:] = 0
+    return matrix
+
+
+def _chunk_tokens(matrix: Tensor) -> int:
+    logits = _CPU_CHUNK_LOGITS if matrix.is_cpu else _GPU_CHUNK_LOGITS
+    return max(1, min(logits // len(matrix), _MAX_CHUNK_TOKENS))
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor, library: Library) -> Tensor:
+    """total + left @ right, summed in fp32 or better."""
+    if total is None:
+        return at_least_fp32(product(left, right, library))
+    if library == "torch" and total.dtype == left.dtype:
+        return total.addmm_(left, right)
+    return total.add_(product(left, right, library))
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        predictions: Tensor | None,
+        with_grad: bool,
+        library: Library,
+        compiled: bool,
+    ) -> Tensor:
+        vocabulary, matrix = len(weight), _head_matrix(weight, hidden.dtype)
+        softmax = _compiled_softmax() if compiled else _softmax_in_place
+        counted = (targets != IGNORED)[:, None]
+        targets = targets[:, None] * counted
+        ctx.headroom = _FP16_HEADROOM if hidden.dtype == torch.float16 else 1
+        grad_hidden = torch.empty_like(hidden) if with_grad and ctx.needs_input_grad[0] else None
+        grad_weight, losses = None, []
+        size = _chunk_tokens(matrix)
+        for start in range(0, len(hidden), size):
+            chunk = slice(start, start + size)
+            logits = product(hidden[chunk], matrix.T, library)
+            if predictions is not None:
+                predictions[chunk] = logits[:, :vocabulary].max(-1).indices
+            loss, grad = softmax(logits, targets[chunk], vocabulary)
+            losses.append(loss)
+            # Ignored tokens are zeroed in the narrow matrices, which saves a pass over the logits.
+            if grad_hidden is not None:
+                torch.mul(product(grad, matrix, library), counted[chunk], out=grad_hidden[chunk])
+            if with_grad and ctx.needs_input_grad[1]:
+                inputs = hidden[chunk] * counted[chunk] / ctx.headroom
+                grad_weight = _add_product(grad_weight, grad.T, inputs, library)
+            del logits, grad
+        ctx.save_for_backward(
+            grad_hidden, None if grad_weight is None else grad_weight[:vocabulary]
+        )
+        return (torch.cat(losses) * counted).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_weight = ctx.saved_tensors
+        if grad_hidden is not None:
+            grad_hidden = at_least_fp32(grad_hidden) * grad
+        if grad_weight is not None:
+            # In place, as it is the largest tensor alive. Autograd refuses a second backward pass.
+            grad_weight = grad_weight.mul_(grad * ctx.headroom).contiguous()
+        return grad_hidden, grad_weight, None, None, None, None, None
+
+
+def head_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    predict: bool = False,
+    library: Library = "torch",
+    compiled: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The summed cross-entropy of hidden @ weight.T, and on request each position's argmax.
+
+    hidden is [..., width] and targets is [...], already shifted.
+    """
+    library = library if onednn_takes(hidden) else "torch"
+    rows = hidden.flatten(0, -2).to(matmul_dtype(hidden))
+    predictions = targets.new_empty(len(rows)) if predict else None
+    with torch.autocast(hidden.device.type, enabled=False):
+        loss = _HeadLoss.apply(
+            rows, weight, targets.flatten(), predictions, torch.is_grad_enabled(), library, compiled
+        )
+    return loss, None if predictions is None else predictions.view(targets.shape)

@@ -1,0 +1,213 @@
+"""Give a stock model our forward pass, which hands back to the stock one what it cannot do."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
+from transformers.pytorch_utils import Conv1D
+
+from hfgpt2.compat import block_checkpointing
+from hfgpt2.errors import UserError
+from hfgpt2.kernels.attention import best_kernel, obstacle
+from hfgpt2.kernels.documents import Documents
+from hfgpt2.kernels.loss import IGNORED, head_loss
+from hfgpt2.kernels.matmul import onednn_affine, onednn_takes
+from hfgpt2.kernels.precision import matmul_dtype
+from hfgpt2.models.fast_block import Pass, drop, run_block
+from hfgpt2.models.kernel_choice import KernelChoice
+
+logger = logging.getLogger(__name__)
+
+_UNDERSTOOD = {
+    "input_ids",
+    "labels",
+    "position_ids",
+    "attention_mask",
+    "num_items_in_batch",
+    "use_cache",
+    "return_dict",
+}
+
+
+@dataclass
+class FastOutput(CausalLMOutputWithCrossAttentions):
+    """The stock output and, from the fused loss in evaluation, each position's likeliest token."""
+
+    predictions: Tensor | None = None
+
+
+def install(model: Any, choice: KernelChoice) -> None:
+    """Replace `forward` on these instances alone: classes, weights and config stay as they are."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        given = {name: value for name, value in given.items() if value is not None}
+        if reason := _stock_only(self, given):
+            if self.training and torch.is_grad_enabled():
+                _note_once(f"This call takes the slower stock path, because {reason}.")
+            return type(self).forward(self, *args, **kwargs)
+        return _run_model(self, choice, given)
+
+    # Trainer and generate read the signature to learn which inputs the model takes.
+    signature = inspect.signature(type(model).forward)
+    names = list(signature.parameters)[1:]
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    _override(model, forward)
+    for block in model.transformer.h:
+        _override(block, _block_forward)
+        if choice.matmul == "onednn":
+            for layer in block.modules():
+                if type(layer) in (Conv1D, nn.Linear):
+                    _override(layer, _onednn_forward)
+    if choice.fused_loss and type(model.lm_head) is nn.Linear:
+        _override(model.lm_head, _head_forward)
+
+
+def uninstall(model: nn.Module) -> None:
+    for module in model.modules():
+        if _is_ours(module):
+            del module.forward
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return module.forward.__module__ == __name__ and not hasattr(module.forward, "__wrapped__")
+
+
+def _override(module: nn.Module, forward: Callable[..., Any]) -> None:
+    if "forward" in vars(module):
+        raise UserError(
+            f"optimize: another library has already wrapped {type(module).__name__}.forward. Call "
+            "optimize first, before accelerator.prepare, and load the model on one device."
+        )
+    # Pickle stores a method by its name, so a pickled model comes back as the stock one.
+    forward.__name__ = "forward"
+    module.forward = MethodType(forward, module)
+
+
+def _block_forward(self: Any, *args: Any, fast_pass: Pass | None = None, **kwargs: Any) -> Any:
+    if fast_pass is None:
+        return type(self).forward(self, *args, **kwargs)
+    return block_checkpointing.run(self, partial(run_block, self, this=fast_pass), args[0])
+
+
+def _onednn_forward(self: Any, inputs: Tensor) -> Tensor:
+    # Decoding multiplies a few rows at a time, too few to repay oneDNN's copy of the weights.
+    if not onednn_takes(inputs) or inputs.shape[-2] == 1:
+        return type(self).forward(self, inputs)
+    return onednn_affine(inputs, self.weight, self.bias, outputs_first=type(self) is nn.Linear)
+
+
+def _head_forward(self: Any, hidden: Tensor, targets: Tensor | None = None, **options: Any) -> Any:
+    """The loss runs inside the head's own call, the only time that ZeRO-3 gathers its weight."""
+    if targets is None:
+        return type(self).forward(self, hidden)
+    return head_loss(hidden, self.weight, targets, **options)
+
+
+@cache
+def _note_once(message: str) -> None:
+    logger.warning(message)
+
+
+def _stock_only(model: Any, given: dict[str, Any]) -> str | None:
+    """Why this call needs the stock forward pass, or None if it does not."""
+    for name, value in given.items():
+        switched_off = isinstance(value, int) and not value
+        if name not in _UNDERSTOOD and not switched_off:
+            return f"it passes {name}"
+    config = model.config
+    if config.output_hidden_states or config.output_attentions:
+        return "the config asks for hidden states or attentions"
+    if not given.get("return_dict", config.return_dict):
+        return "it asks for a tuple"
+    input_ids, labels, mask = (given.get(key) for key in ("input_ids", "labels", "attention_mask"))
+    if input_ids is None or input_ids.ndim != 2:
+        return "input_ids is not [rows, length]"
+    # The config's use_cache is on by default, so it counts only in calls that may be decoding.
+    may_decode = not (model.training or "labels" in given or "position_ids" in given)
+    if given.get("use_cache", config.use_cache and may_decode):
+        return "it asks for a key-value cache"
+    if mask is not None and not _changes_nothing(mask, input_ids, labels):
+        return "its attention_mask hides more than right padding labelled -100"
+    return None
+
+
+def _changes_nothing(mask: Tensor, input_ids: Tensor, labels: Tensor | None) -> bool:
+    """Causal attention never looks right, so padding there matters only if it is scored."""
+    if mask.shape != input_ids.shape:
+        return False
+    padding = mask == 0
+    if labels is None:
+        return not padding.any()
+    inside = padding[:, :-1] & ~padding[:, 1:]
+    return not (inside.any() | (padding & (labels != IGNORED)).any())
+
+
+def _plan_pass(model: Any, choice: KernelChoice, hidden: Tensor, documents: Documents) -> Pass:
+    where = hidden.device, matmul_dtype(hidden), choice.head_size
+    kernel = choice.attention
+    if kernel == "flash":
+        kernel = best_kernel(*where)
+    elif reason := obstacle(kernel, *where):
+        kernel = best_kernel(*where)
+        _note_once(f"Using {kernel} attention instead of {choice.attention}: {reason}.")
+    # Under ZeRO-3 a weight exists only during its own module's call.
+    sharded = hasattr(model.transformer.ln_f.weight, "ds_id")
+    if choice.compiled and sharded:
+        _note_once("ZeRO-3's hooks would split the compiled blocks, so only the loss is compiled.")
+    learning = model.training and torch.is_grad_enabled()
+    selective = (
+        learning
+        and choice.checkpointing == "selective"
+        and not model.transformer.gradient_checkpointing
+    )
+    return Pass(
+        documents=documents,
+        attention=kernel,
+        fused=choice.fused_kernels,
+        compiled=choice.compiled and learning and not sharded,
+        recompute_activations=selective,
+        recompute_norms=selective and not sharded,
+    )
+
+
+def _run_model(model: Any, choice: KernelChoice, given: dict[str, Any]) -> FastOutput:
+    trunk, input_ids, positions = model.transformer, given["input_ids"], given.get("position_ids")
+    documents = Documents.of(input_ids, positions)
+    if positions is None:
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+    hidden = drop(trunk.drop, trunk.wte(input_ids) + trunk.wpe(positions), choice.fused_kernels)
+    fast_pass = _plan_pass(model, choice, hidden, documents)
+    for block in trunk.h:
+        hidden = block(hidden, fast_pass=fast_pass)
+    hidden = trunk.ln_f(hidden)
+
+    labels, count = given.get("labels"), given.get("num_items_in_batch")
+    if labels is None:
+        return FastOutput(logits=model.lm_head(hidden))
+    targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).to(hidden.device)
+    logits = predictions = None
+    if choice.fused_loss and _is_ours(model.lm_head) and model.lm_head.bias is None:
+        total, predictions = model.lm_head(
+            hidden,
+            targets,
+            predict=not model.training,
+            library=choice.matmul,
+            compiled=choice.compiled and model.training,
+        )
+    else:
+        if choice.fused_loss:
+            _note_once("The head is not the stock one that was optimized: its loss is not fused.")
+        logits = model.lm_head(hidden)
+        scores = logits.flatten(0, 1).float()
+        total = nn.functional.cross_entropy(scores, targets.flatten(), reduction="sum")
+    count = (targets != IGNORED).sum() if count is None else count
+    loss = total / (count.clamp(min=1).to(total) if isinstance(count, Tensor) else max(count, 1))
+    return FastOutput(loss=loss, logits=logits, predictions=predictions)

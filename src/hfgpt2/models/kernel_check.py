@@ -1,0 +1,177 @@
+"""Before training, compare the chosen kernels with the stock model on this very device."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+
+from hfgpt2.errors import RunError
+from hfgpt2.kernels import attention
+from hfgpt2.kernels.documents import Documents
+from hfgpt2.kernels.loss import IGNORED
+from hfgpt2.models.fast_path import apply_kernels
+from hfgpt2.models.kernel_choice import KernelChoice
+
+# Several attention tiles, a ragged last one, and a vocabulary that needs padding.
+_ROWS, _LENGTH, _HEADS, _VOCABULARY, _WINDOW, _SECOND_DOCUMENT = 2, 136, 2, 211, 48, 53
+_DROPOUT_RATES = {
+    "gpt2": ("attn_pdrop", "resid_pdrop", "embd_pdrop"),
+    "gpt_neo": ("attention_dropout", "resid_dropout", "embed_dropout"),
+}
+# Relative error against fp32. A faulty kernel is off by far more; fp32 allows for TF32.
+_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.08}
+
+
+def check_against_stock(
+    config: PreTrainedConfig,
+    choice: KernelChoice,
+    *,
+    device: torch.device | str,
+    dtype: torch.dtype,
+) -> None:
+    """Raise RunError unless loss and gradients agree on a small model with the same options."""
+    if choice.stock:
+        return
+    device = torch.device(device)
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.enable_grad():
+        comparison = _Comparison(config, choice, device, dtype)
+        if fault := comparison.fault(choice):
+            raise RunError(
+                f"The fast path ({choice.describe()}) does not match the stock model on {device}: "
+                f"{fault}. Train with {_remedy(comparison, choice)}, and please report this."
+            )
+    if choice.compiled:
+        # Having seen the stand-in's shapes, the compiler would treat the real ones as variable.
+        torch.compiler.reset()
+
+
+def _remedy(comparison: "_Comparison", choice: KernelChoice) -> str:
+    """The first single switch that mends the fault, or else all of them."""
+    switches = {
+        "--torch_compile false": replace(choice, compiled=False),
+        "--attention sdpa": replace(choice, attention="sdpa"),
+        "--attention eager": replace(choice, attention="eager"),
+        "--checkpointing off": replace(choice, checkpointing="off"),
+        "--fused_kernels false": replace(
+            choice, fused_kernels=False, fused_loss=False, matmul="torch"
+        ),
+    }
+    for switch, candidate in switches.items():
+        if candidate != choice and not comparison.fault(candidate):
+            return switch
+    return "--attention eager --fused_kernels false --checkpointing off --torch_compile false"
+
+
+class _Comparison:
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        choice: KernelChoice,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        self.dropout = getattr(config, _DROPOUT_RATES[config.model_type][0])
+        self.random = torch.Generator().manual_seed(0)
+        self.model = _stand_in(config, self.random).to(dtype).to(device, torch.float32)
+        batch = _batch(choice.isolated, self.random)
+        self.batch = {name: tensor.to(device) for name, tensor in batch.items()}
+        self.expected = _loss_and_gradients(copy.deepcopy(self.model), self.batch, False)
+
+    def fault(self, choice: KernelChoice) -> str | None:
+        model = copy.deepcopy(self.model).to(self.dtype)
+        apply_kernels(model, choice)
+        try:
+            actual = _loss_and_gradients(model, self.batch, choice.fused_loss)
+            errors = {name: _error(actual[name], value) for name, value in self.expected.items()}
+            if 0 < self.dropout < 1:
+                errors |= self._dropout_errors(choice)
+        except RuntimeError as error:  # how a kernel reports a card that it was not built for
+            return f"it fails with {type(error).__name__}: {error}"
+        for name, size in errors.items():
+            if not size <= _TOLERANCE[self.dtype]:
+                return f"{name} is off by {size:.1%}"
+        return None
+
+    def _dropout_errors(self, choice: KernelChoice) -> dict[str, float]:
+        """Masks differ from kernel to kernel, so check what holds for any mask.
+
+        With equal scores and values of 1, each output is the share of its keys that were kept,
+        rescaled, and the values' gradients must add up to the same.
+        """
+        shape = (_ROWS, _LENGTH, _HEADS, choice.head_size)
+        zeros = torch.zeros(shape, device=self.device, dtype=self.dtype)
+        values = torch.ones_like(zeros, requires_grad=True)
+        documents = Documents.of(self.batch["input_ids"], self.batch.get("position_ids"))
+        options = attention.Options(1.0, dropout=0.5)
+        output = attention.KERNELS[choice.attention](zeros, zeros, values, documents, options)
+        # Weighting each query by its own deviation makes another mask's sum come out near zero.
+        deviation = output.detach() - 1
+        (grad,) = torch.autograd.grad(output, values, deviation)
+        forward_sum = (output.detach().float() * deviation.float()).sum()
+        return {
+            "the spread of attention dropout": float(deviation.float().std() < 0.05),
+            "the scale of attention dropout": float(deviation.float().mean().abs() > 0.2),
+            "the gradient of attention dropout": float(
+                _error(grad.float().sum(), forward_sum) > 0.2
+            ),
+        }
+
+
+def _stand_in(config: PreTrainedConfig, random: torch.Generator) -> Any:
+    """Two narrow layers with the real head size and options, and dropout off."""
+    small = copy.deepcopy(config)
+    width = _HEADS * (config.hidden_size // config.num_attention_heads)
+    small.update(
+        dict.fromkeys(_DROPOUT_RATES[config.model_type], 0.0)
+        | {"hidden_size": width, "num_attention_heads": _HEADS, "num_hidden_layers": 2}
+        | {"vocab_size": _VOCABULARY, "max_position_embeddings": _LENGTH}
+        | {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    )
+    if config.model_type == "gpt2":
+        small.update({"n_inner": None, "add_cross_attention": False})
+    else:
+        small.update({"intermediate_size": None, "attention_layers": ["global", "local"]})
+        small.window_size = min(config.window_size, _WINDOW)
+    # The class itself, because the Auto classes would shard the stand-in under ZeRO-3.
+    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(small)](small)
+    model.set_attn_implementation("eager")
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            # Larger than a real initialization, so that attention is far from uniform.
+            is_gain = weight.ndim == 1 and name.endswith("weight")
+            weight.normal_(float(is_gain), 0.7 * width**-0.5, generator=random)
+    return model.train()
+
+
+def _batch(isolated: bool, random: torch.Generator) -> dict[str, Tensor]:
+    input_ids = torch.randint(_VOCABULARY, (_ROWS, _LENGTH), generator=random)
+    batch = {"input_ids": input_ids, "labels": input_ids.clone()}
+    batch["labels"][0, -5:] = IGNORED
+    if isolated:
+        batch["position_ids"] = torch.arange(_LENGTH).repeat(_ROWS, 1)
+        batch["position_ids"][-1, _SECOND_DOCUMENT:] -= _SECOND_DOCUMENT
+    return batch
+
+
+def _loss_and_gradients(model: Any, batch: dict[str, Tensor], fused: bool) -> dict[str, Tensor]:
+    if fused:
+        loss = model(**batch, use_cache=False).loss
+    else:
+        inputs = {name: tensor for name, tensor in batch.items() if name != "labels"}
+        logits = model(**inputs, use_cache=False).logits[:, :-1].flatten(0, 1).float()
+        loss = torch.nn.functional.cross_entropy(logits, batch["labels"][:, 1:].flatten())
+    scale = 1024  # keeps fp16 gradients from underflowing
+    (loss * scale).backward()
+    return {"the loss": loss.detach()} | {
+        f"the gradient of {name}": weight.grad.float() / scale
+        for name, weight in model.named_parameters()
+    }
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm())

@@ -1,0 +1,169 @@
+"""Decide once which kernels a run uses, so that a resumed run can use the very same."""
+
+import importlib.util
+import logging
+import os
+import shutil
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedConfig
+
+from hfgpt2.compat import onednn
+from hfgpt2.errors import UserError
+from hfgpt2.kernels.attention import KERNELS, best_kernel, obstacle
+from hfgpt2.kernels.matmul import Library, fastest_library
+from hfgpt2.settings.kernels import Checkpointing, KernelSettings
+
+logger = logging.getLogger(__name__)
+
+# About five minutes of an H100, the fastest case: a fifth of that repays a minute of compiling.
+_FLOPS_THAT_REPAY_COMPILING = 1e17
+# Narrower models spend too little time in matrix products to repay timing the libraries.
+_WIDTH_THAT_REPAYS_TIMING = 256
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """Everything about the kernels that can change a run's numbers, as plain JSON values."""
+
+    attention: str
+    checkpointing: Checkpointing = "off"
+    stock: bool = False  # Transformers' own forward pass runs, untouched
+    fused_kernels: bool = False
+    fused_loss: bool = False
+    matmul: Library = "torch"
+    compiled: bool = False
+    isolated: bool = False
+    head_size: int = 0
+
+    def describe(self) -> str:
+        parts = {
+            "stock model": self.stock,
+            f"{self.attention} attention": True,
+            f"{self.checkpointing} checkpointing": self.checkpointing != "off",
+            "fused GELU and dropout": self.fused_kernels,
+            "chunked loss" if self.fused_loss else "stock loss": True,
+            "oneDNN matmul": self.matmul == "onednn",
+            "compiled": self.compiled,
+        }
+        return ", ".join(text for text, applies in parts.items() if applies)
+
+    def usable_on(self, device: torch.device | str, dtype: torch.dtype) -> bool:
+        """Whether a choice made earlier, perhaps on another machine, can run here."""
+        device = torch.device(device)
+        onednn_runs = device.type == "cpu" and dtype == torch.float32 and onednn.is_available()
+        return (
+            self.attention in KERNELS
+            and obstacle(self.attention, device, dtype, self.head_size) is None
+            and (self.matmul == "torch" or onednn_runs)
+            and not (self.compiled and _compile_obstacle(device))
+        )
+
+
+def has_fast_path(config: PreTrainedConfig) -> bool:
+    return config.model_type in ("gpt2", "gpt_neo") and getattr(config, "is_causal", True)
+
+
+def choose_kernels(
+    config: PreTrainedConfig,
+    settings: KernelSettings,
+    *,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    fused_loss: bool,
+    planned_tokens: int | None,
+    isolated: bool = False,
+) -> KernelChoice:
+    """`dtype` is that of the matrix products; `planned_tokens` is this rank's total, if known."""
+    if not has_fast_path(config):
+        return stock_choice(config.model_type, settings, isolated=isolated)
+    device = torch.device(device)
+    if (
+        settings.attention in ("sdpa", "eager")
+        and settings.checkpointing != "selective"
+        and not (settings.fused_kernels or settings.torch_compile)
+    ):
+        attention = settings.attention
+        if attention == "sdpa" and config.model_type == "gpt_neo":
+            logger.info("Stock GPT-Neo has no sdpa attention, so it runs with eager attention.")
+            attention = "eager"
+        return KernelChoice(attention, settings.checkpointing, stock=True, isolated=isolated)
+
+    head_size = config.hidden_size // config.num_attention_heads
+    compiled = _should_compile(config, settings, device, planned_tokens)
+    time_libraries = (
+        settings.fused_kernels
+        and not compiled
+        and (device.type, dtype) == ("cpu", torch.float32)
+        and config.hidden_size >= _WIDTH_THAT_REPAYS_TIMING
+    )
+    return KernelChoice(
+        attention=_attention_kernel(settings.attention, device, dtype, head_size),
+        checkpointing=settings.checkpointing,
+        fused_kernels=settings.fused_kernels,
+        fused_loss=fused_loss and settings.fused_kernels,
+        matmul=fastest_library() if time_libraries else "torch",
+        compiled=compiled,
+        isolated=isolated,
+        head_size=head_size,
+    )
+
+
+def stock_choice(name: str, settings: KernelSettings, *, isolated: bool = False) -> KernelChoice:
+    """The choice for a model that has no fast path."""
+    limit = f"works only with causal GPT-2 and GPT-Neo language models, and this is {name}"
+    if isolated:
+        raise UserError(f"--packing isolated: {limit}. Leave the flag out.")
+    if settings.attention == "flash_attn":
+        raise UserError(f"--attention flash_attn: {limit}. Use --attention sdpa.")
+    logger.info("The fast path %s, so it runs on Transformers' own code, uncompiled.", limit)
+    if settings.checkpointing == "selective":
+        logger.info("Selective checkpointing is off too; --checkpointing full saves memory.")
+    return KernelChoice(
+        attention="eager" if settings.attention == "eager" else "sdpa",
+        checkpointing="full" if settings.checkpointing == "full" else "off",
+        stock=True,
+    )
+
+
+def _attention_kernel(asked: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+    if asked == "flash":
+        best = best_kernel(device, dtype, head_size)
+        if best == "torch_flash" and importlib.util.find_spec("flash_attn"):
+            reason = obstacle("flash_attn", device, dtype, head_size)
+            logger.info("Using PyTorch's own flash attention: %s.", reason)
+        return best
+    if reason := obstacle(asked, device, dtype, head_size):
+        raise UserError(
+            f"--attention {asked}: {reason}. Use --attention flash, which takes the best kernel "
+            "that this machine has."
+        )
+    return asked
+
+
+def _compile_obstacle(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        return None if shutil.which(os.environ.get("CXX", "g++")) else "it needs a C++ compiler"
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (7, 0):
+        return "it needs a CPU, or a Volta card or a newer one"
+    if not importlib.util.find_spec("triton"):
+        return "it needs the triton package"
+    return None if shutil.which(os.environ.get("CC", "gcc")) else "it needs a C compiler"
+
+
+def _should_compile(
+    config: PreTrainedConfig, settings: KernelSettings, device: torch.device, tokens: int | None
+) -> bool:
+    if settings.torch_compile is not None:
+        if settings.torch_compile and (reason := _compile_obstacle(device)):
+            raise UserError(f"--torch_compile true: {reason}. Provide that, or leave the flag out.")
+        return settings.torch_compile
+    width = config.hidden_size
+    weights = (12 * width * config.num_hidden_layers + config.vocab_size) * width
+    long_run = 6 * weights * (tokens or 0) >= _FLOPS_THAT_REPAY_COMPILING
+    if not (long_run and settings.fused_kernels and device.type == "cuda"):
+        return False
+    if reason := _compile_obstacle(device):
+        logger.info("Compiling would make this run faster, but %s.", reason)
+    return reason is None
