@@ -1,0 +1,63 @@
+"""Tokens cut into the sequences that a model sees."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from hfgpt2.data.tokens import Tokens
+
+# The runs of ids in one sequence. Under isolated packing, each is a document.
+Block = list[np.ndarray]
+
+
+class Blocks(ABC):
+    isolated = False
+    count: int
+    skipped_tokens = 0  # those that could be no target and precede none
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Block:
+        if not 0 <= index < self.count:
+            raise IndexError(index)
+        return self._read(index)
+
+    @abstractmethod
+    def _read(self, index: int) -> Block: ...
+
+    def limit(self, count: int | None) -> None:
+        self.count = min(self.count, count or self.count)
+
+
+class Concatenated(Blocks):
+    """Consecutive blocks; the last is short."""
+
+    def __init__(self, tokens: Tokens, block_size: int) -> None:
+        self._tokens, self._size = tokens, block_size
+        self.count = -(-len(tokens) // block_size) if len(tokens) > 1 else 0
+        self.skipped_tokens = 0 if self.count else len(tokens)
+
+    def _read(self, index: int) -> Block:
+        return [self._tokens.read(self._border(index), self._border(index + 1))]
+
+    def _border(self, index: int) -> int:
+        # One token alone has nothing to predict, so such a last block takes another.
+        border = index * self._size
+        return border - 1 if border == len(self._tokens) - 1 else border
+
+
+class Rows(Blocks):
+    """Blocks that stay inside their row."""
+
+    def __init__(self, tokens: Tokens, row_length: int, block_size: int) -> None:
+        self._tokens, self._row_length, self._size = tokens, row_length, block_size
+        rows = len(tokens) // row_length
+        self._per_row = -(-(row_length - 1) // block_size)
+        self.count = rows * self._per_row
+        self.skipped_tokens = rows if row_length % block_size == 1 else 0
+
+    def _read(self, index: int) -> Block:
+        row, place = divmod(index, self._per_row)
+        start = row * self._row_length + place * self._size
+        return [self._tokens.read(start, min(start + self._size, (row + 1) * self._row_length))]

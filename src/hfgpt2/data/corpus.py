@@ -1,0 +1,152 @@
+"""The data of one run, ready to train and evaluate on."""
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from hfgpt2.data.blocks import Blocks, Concatenated, Rows
+from hfgpt2.data.cache import Cache, digest
+from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.order import IndexedData, TrainData
+from hfgpt2.data.packing import pack_cached, pack_in_memory
+from hfgpt2.data.sources import TOKEN_KINDS
+from hfgpt2.data.splits import (
+    Split,
+    describe_source,
+    find_all_sources,
+    hold_out,
+    load_split,
+    summary,
+)
+from hfgpt2.data.stream import Stream
+from hfgpt2.data.tokenizing import text_fingerprint
+from hfgpt2.errors import UserError
+from hfgpt2.settings.data import DataSettings
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_BLOCK_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: TrainData | None
+    validation: Blocks | None
+    block_size: int
+    fingerprint: str  # of the training blocks
+    description: dict[str, Any]  # safe to publish
+
+
+def load_corpus(
+    settings: DataSettings,
+    tokenizer: Any,
+    *,
+    max_positions: int | None,
+    vocab_size: int,
+    seed: int,
+    need_train: bool,
+    need_validation: bool,
+    cache_dir: str | None,
+    token: str | None,
+) -> Corpus:
+    """Every rank calls this; one tokenizes while the others wait. The seed does not choose the
+    held-out part, so that runs with different seeds can be compared."""
+    block_size = _block_size(settings.block_size, max_positions)
+    cache = Cache.at(cache_dir, settings.overwrite_cache)
+    train_files, validation_files = find_all_sources(settings, cache, cache_dir, token)
+    holds_out = need_validation and not validation_files
+    if need_train and not train_files:
+        raise UserError("There is no training data. Add --train_file, or give --do_eval alone.")
+    if holds_out and settings.validation_split_percentage == 0:
+        raise UserError(
+            "--validation_split_percentage 0 leaves nothing to evaluate on. Give a "
+            "--validation_file, or train with --do_train alone."
+        )
+    if settings.is_sample:
+        logger.info(
+            "No data was given, so this run uses the built-in sample, Python's language "
+            "reference. For your own, add --train_file FILE or --dataset_name openwebtext."
+        )
+    streams = settings.streaming and not any(file.kind in TOKEN_KINDS for file in train_files)
+    if settings.streaming and not streams:
+        logger.info("--streaming does not apply: token files are read in place anyway.")
+
+    encoder = Encoder(tokenizer)
+    load = partial(
+        load_split, settings=settings, encoder=encoder, vocab_size=vocab_size, cache=cache
+    )
+    validation = load(validation_files) if need_validation and validation_files else None
+    description: dict[str, Any] = {
+        **describe_source(settings, train_files or validation_files),
+        "block_size": block_size,
+        "packing": settings.packing,
+        "streaming": streams,
+        "held_out": holds_out,
+    }
+
+    def blocks_of(name: str, split: Split, limit: int | None) -> Blocks:
+        blocks = _cut(split, settings, block_size, encoder.end_id, cache)
+        _report(name, split, blocks, limit, block_size)
+        blocks.limit(limit)
+        counts = {"documents": split.documents, "tokens": len(split.tokens), "blocks": len(blocks)}
+        description.update({f"{name}_{what}": count for what, count in counts.items()})
+        return blocks
+
+    train: TrainData | None = None
+    content = ""
+    if streams and (need_train or holds_out):
+        cut: Any = partial(Concatenated, block_size=block_size)
+        if settings.packing == "isolated":
+            cut = partial(pack_in_memory, block_size=block_size, end_id=encoder.end_id)
+        train = stream = Stream(train_files, settings, encoder, cut)
+        validation = stream.hold_out() if holds_out else validation
+        content = text_fingerprint(train_files, settings, cache, encoder.fingerprint, stream.start)
+        megabytes = sum(file.size for file in train_files) / 1e6
+        logger.info(
+            "Train data: a stream of %d files, %s MB.", len(train_files), f"{megabytes:,.1f}"
+        )
+    elif need_train or holds_out:
+        split = load(train_files)
+        if holds_out:
+            split, validation = hold_out(split, settings, encoder.end_id)
+        if need_train:
+            train = IndexedData(blocks_of("train", split, settings.max_train_samples))
+        content = split.fingerprint
+    return Corpus(
+        train if need_train else None,
+        validation and blocks_of("validation", validation, settings.max_eval_samples),
+        block_size,
+        digest(content, block_size, settings.packing, settings.max_train_samples),
+        description,
+    )
+
+
+def _block_size(asked: int | None, max_positions: int | None) -> int:
+    if asked and max_positions and asked > max_positions:
+        raise UserError(
+            f"--block_size {asked}: the model has only {max_positions} positions. Give at most "
+            "that, or extend the model with --max_positions."
+        )
+    return asked or min(DEFAULT_BLOCK_SIZE, max_positions or DEFAULT_BLOCK_SIZE)
+
+
+def _cut(
+    split: Split, settings: DataSettings, block_size: int, end_id: int | None, cache: Cache
+) -> Blocks:
+    if settings.packing == "isolated":
+        return pack_cached(split.tokens, block_size, end_id, split.fingerprint, cache)
+    if split.tokens.row_length:
+        return Rows(split.tokens, split.tokens.row_length, block_size)
+    return Concatenated(split.tokens, block_size)
+
+
+def _report(name: str, split: Split, blocks: Blocks, limit: int | None, block_size: int) -> None:
+    if not len(blocks):
+        raise UserError(f"--{name}_file: a single token leaves nothing to predict. Give more text.")
+    line = f"{name.capitalize()} data: {summary(split)}, {len(blocks):,} blocks of {block_size:,}"
+    if limit and limit < len(blocks):
+        line += f"; using the first {limit:,}"
+    if blocks.skipped_tokens:
+        line += f"; skipped {blocks.skipped_tokens:,} tokens that would be alone in a sequence"
+    logger.info("%s.", line)

@@ -1,0 +1,161 @@
+"""Sources become documents, and documents become pieces small enough to tokenize."""
+
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from typing import BinaryIO, TextIO
+
+from hfgpt2.data.encoder import Encoder, Piece
+from hfgpt2.data.json_files import read_json
+from hfgpt2.data.sources import Source
+from hfgpt2.data.tables import read_arrow, read_csv
+from hfgpt2.data.text_files import Fragment, Tally, decoded, read_fasta, read_text
+from hfgpt2.errors import UserError
+from hfgpt2.settings.data import DataSettings
+
+PIECE_CHARACTERS = 1 << 17
+_CONTEXT = 256  # characters on each side of a cut that are tokenized to check it
+_TRIES = 24
+_MARKER = re.compile(r"<\|[^\s|<>]{1,40}\|>")
+_WORD_END = re.compile(r"(?<=\S)(?=\s)|(?<=[^\W\d_])(?=[^\w|])")  # never inside a marker
+
+
+class Reader:
+    def __init__(self, settings: DataSettings, end_of_text: str | None) -> None:
+        self.settings = settings
+        self.end_of_text = end_of_text
+        self.tally = Tally()
+        self._raw: BinaryIO | None = None
+        self._finished_bytes = 0
+
+    @property
+    def bytes_read(self) -> int:
+        with suppress(ValueError):  # closed already
+            return self._finished_bytes + (self._raw.tell() if self._raw else 0)
+        return self._finished_bytes
+
+    def has_rows(self, source: Source) -> bool:
+        return self.settings.line_by_line if source.kind == "text" else source.kind != "fasta"
+
+    def fragments(self, source: Source) -> Iterator[Fragment]:
+        try:
+            yield from self._read(source)
+        except UnicodeError as error:
+            raise UserError(
+                f"{source.name}: it is not {self.settings.encoding} text ({error}). Name its "
+                "encoding with --encoding, such as cp1252, gb18030 or utf-16."
+            ) from error
+        except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+            raise UserError(
+                f"{source.name}: it is cut off, damaged or not what its ending says ({error}). "
+                "Copy it again, or rename it."
+            ) from error
+        self._raw = None
+        self._finished_bytes += source.size
+
+    def _read(self, source: Source) -> Iterator[Fragment]:
+        name, column = source.name, self.settings.text_column
+        if source.kind == "csv":
+            cells = read_csv(lambda: self._text(source), name, column, self.tally)
+            yield from ((cell, True) for cell in cells)
+        elif source.kind in ("parquet", "arrow"):
+            with source.open() as self._raw:
+                cells = read_arrow(self._raw, source, column, self.tally)
+                yield from ((cell, True) for cell in cells)
+        else:
+            with self._text(source) as text:
+                if source.kind == "json":
+                    yield from ((cell, True) for cell in read_json(text, name, column, self.tally))
+                elif source.kind == "fasta":
+                    yield from read_fasta(text, name, self.require_end(source), self.tally)
+                else:
+                    yield from read_text(text, name, self.settings)
+
+    @contextmanager
+    def _text(self, source: Source) -> Iterator[TextIO]:
+        with source.open() as raw, decoded(raw, source, self.settings.encoding) as text:
+            self._raw = raw
+            yield text
+
+    def require_end(self, source: Source) -> str:
+        if self.end_of_text is None:
+            raise UserError(
+                f"{source.name}: its documents need an end-of-text token between them, and the "
+                "tokenizer has none. Set eos_token in its tokenizer_config.json."
+            )
+        return self.end_of_text
+
+
+def read_pieces(
+    reader: Reader, source: Source, encoder: Encoder, *, more_follows: bool, size: int | None = None
+) -> Iterator[Piece]:
+    """A row ends in one end-of-text token. A whole text does so only if other input follows."""
+    size = size or PIECE_CHARACTERS
+    tally, has_rows = reader.tally, reader.has_rows(source)
+    end_of_text = reader.require_end(source) if has_rows or more_follows else None
+    parts: list[str] = []
+    length, overlap, limit, first = 0, "", size, True
+
+    def piece(text: str, last: bool) -> Piece:
+        if "<|" in text:
+            tally.markers.update(m for m in _MARKER.findall(text) if m not in encoder.vocabulary)
+        skip = len(encoder.reference(overlap)) if overlap else 0
+        starts = first and not (encoder.begin_text and text.startswith(encoder.begin_text))
+        return Piece(overlap + text, skip, starts, last and end_of_text is not None)
+
+    for fragment, ends in reader.fragments(source):
+        parts.append(fragment)
+        length += len(fragment)
+        if not ends and length < limit + 2 * _CONTEXT:
+            continue
+        text, start = "".join(parts), 0
+        if ends and end_of_text:
+            text = _without_end(text, end_of_text)
+        while len(text) - start >= limit + 2 * _CONTEXT:
+            cut = _find_cut(encoder, overlap, text[start : start + limit + 2 * _CONTEXT])
+            if cut is None:
+                limit *= 2
+                continue
+            yield piece(text[start : start + cut[0]], last=False)
+            start, overlap, limit, first = start + cut[0], cut[1], size, False
+        text = text[start:]
+        if not ends:
+            parts, length = [text], len(text)
+            continue
+        if first and (not text or text.isspace()):
+            tally.skipped["empty rows" if has_rows else "empty files"] += 1
+        else:
+            tally.documents += 1
+            yield piece(text, last=True)
+        parts, length, overlap, limit, first = [], 0, "", size, True
+
+
+def _without_end(text: str, end_of_text: str) -> str:
+    while text[-_CONTEXT:].rstrip().endswith(end_of_text):
+        text = text[: text.rindex(end_of_text)]
+    return text
+
+
+def _find_cut(encoder: Encoder, overlap: str, text: str) -> tuple[int, str] | None:
+    """A place near the end where the tokenizer itself gives the same ids cut as whole, and the
+    overlap that the next piece needs for that: some tokenizers treat a text's start specially."""
+    last = len(text) - _CONTEXT
+    word_ends = _WORD_END.finditer(text, max(last - 8 * _CONTEXT, 1), last)
+    between_words = ((end.start(), False) for end in islice(word_ends, _TRIES))
+    anywhere = ((cut, True) for cut in range(last, last - _TRIES, -1))
+    for cut, in_word in chain(between_words, anywhere):
+        near, right = text[max(cut - _CONTEXT, 0) : cut], text[cut : cut + _CONTEXT]
+        # Inside a word, such as a genome, the merges may depend on all that came before.
+        left = overlap + text[:cut] if in_word else near
+        encode = encoder.encode_text if in_word else encoder.reference
+        before, whole = list(encode(left)), list(encode(left + right))
+        if whole[: len(before)] != before:
+            continue
+        for lead in ("", near[-16:]):
+            after = encoder.reference(lead + right)[len(encoder.reference(lead)) if lead else 0 :]
+            if before + after == whole:
+                return cut, lead
+    return None

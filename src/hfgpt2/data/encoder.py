@@ -1,0 +1,105 @@
+"""Text to ids: those of the model's tokenizer, by the fastest way that gives the same."""
+
+import json
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hfgpt2.data.byte_pairs import BytePairs, NotEquivalent
+from hfgpt2.data.cache import digest
+
+logger = logging.getLogger(__name__)
+
+_SET_UP_PAYS_FROM_CHARACTERS = 1 << 20
+
+
+class Piece(NamedTuple):
+    """A document, or a part of a long one."""
+
+    text: str
+    skip: int  # leading ids that belong to the piece before
+    starts: bool  # takes the tokenizer's begin-of-text token, if it adds one
+    ends: bool  # takes the end-of-text token
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._fast: BytePairs | None = None
+        self._fast_tried = False
+        self.vocabulary: dict[str, int] = tokenizer.get_vocab()
+        self.size = max(self.vocabulary.values()) + 1
+        self.dtype = np.dtype("<u2" if self.size <= 1 << 16 else "<u4")
+        self.end_text: str | None = tokenizer.eos_token or tokenizer.sep_token
+        self.end_id = None if self.end_text is None else self.vocabulary[self.end_text]
+        plain = tokenizer("a", add_special_tokens=False)["input_ids"]
+        framed = tokenizer("a")["input_ids"]
+        self.begin_ids: list[int] = framed[: framed.index(plain[0])] if plain else []
+        self.begin_text = "".join(tokenizer.convert_ids_to_tokens(self.begin_ids))
+
+    @cached_property
+    def _definition(self) -> dict[str, Any] | None:
+        """Without what concerns batches, which changes as the tokenizer is used."""
+        if not self._tokenizer.is_fast:
+            return None
+        definition = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        return definition | {"truncation": None, "padding": None, "post_processor": None}
+
+    @cached_property
+    def _backend(self) -> Any:
+        from tokenizers import Tokenizer
+
+        return self._definition and Tokenizer.from_str(json.dumps(self._definition))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides the ids of a text."""
+        rules = self._definition or [type(self._tokenizer).__name__, self.vocabulary]
+        return digest(rules, self.begin_ids, self.end_id)
+
+    def vocabulary_fingerprint(self, size: int) -> str:
+        """Of what the first ids mean. Tokens added later leave older token files valid."""
+        return digest(sorted((i, token) for token, i in self.vocabulary.items() if i < size))
+
+    def expect(self, characters: int) -> None:
+        """Set up the faster tokenizer, if there is enough text to pay for that."""
+        if self._fast_tried or characters < _SET_UP_PAYS_FROM_CHARACTERS:
+            return
+        self._fast_tried = True
+        try:
+            self._fast = BytePairs(self._definition, self._backend)
+        except NotEquivalent as reason:
+            logger.info("Tokenizing on the slower, general path: %s.", reason)
+
+    def reference(self, text: str) -> list[int]:
+        return self._reference_batch([text])[0]
+
+    def _reference_batch(self, texts: list[str]) -> list[list[int]]:
+        if self._backend is None:
+            return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def encode_text(self, text: str) -> list[int]:
+        ids = self._fast.encode(text) if self._fast else None
+        return self.reference(text) if ids is None else ids.tolist()
+
+    def encode(self, pieces: Sequence[Piece]) -> np.ndarray:
+        """The ids of all the pieces, one after another."""
+        if self._fast and self._can_join(pieces):
+            end = self.end_text or ""
+            text = "".join([piece.text + end if piece.ends else piece.text for piece in pieces])
+            if (fast_ids := self._fast.encode(text)) is not None:
+                return fast_ids.astype(self.dtype)
+        ids: list[Any] = []
+        for piece, own in zip(pieces, self._reference_batch([p.text for p in pieces]), strict=True):
+            ids += self.begin_ids * piece.starts + own[piece.skip :] + [self.end_id] * piece.ends
+        return np.array(ids, self.dtype)
+
+    def _can_join(self, pieces: Sequence[Piece]) -> bool:
+        assert self._fast
+        separates = self.end_text is None or self.end_text in self._fast.added
+        return separates and not self.begin_ids and not any(piece.skip for piece in pieces)

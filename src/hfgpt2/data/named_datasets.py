@@ -1,0 +1,173 @@
+"""The files behind --dataset_name. `datasets` finds the splits; we read their files as any
+others, so that no second copy of the text is stored."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from hfgpt2.data.cache import Cache, digest, write_json
+from hfgpt2.data.sources import Source, classify, local_source
+from hfgpt2.errors import RunError, UserError
+from hfgpt2.settings.data import DataSettings
+
+logger = logging.getLogger(__name__)
+
+# The Hub no longer answers to names without an owner.
+_CURRENT_IDS = {
+    "openwebtext": "Skylion007/openwebtext",
+    "wikitext": "Salesforce/wikitext",
+    "c4": "allenai/c4",
+    "imdb": "stanfordnlp/imdb",
+}
+_VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
+
+
+@dataclass(frozen=True)
+class HubFile(Source):
+    repo: str
+    revision: str
+    blob: str
+    streamed: bool
+    cache_dir: str | None
+    token: str | None = field(repr=False)
+
+    def open(self) -> BinaryIO:
+        from huggingface_hub import HfFileSystem, hf_hub_download
+
+        try:
+            if self.streamed:
+                url = f"datasets/{self.repo}@{self.revision}/{self.path}"
+                return HfFileSystem(token=self.token).open(url, "rb")
+            path = hf_hub_download(
+                self.repo,
+                self.path,
+                repo_type="dataset",
+                revision=self.revision,
+                cache_dir=self.cache_dir,
+                token=self.token,
+            )
+        except OSError as error:
+            raise RunError(
+                f"{self.name}: the download failed ({error}). Run the same command to continue."
+            ) from error
+        return Path(path).open("rb")
+
+    def digest(self, cache: Cache) -> str:
+        return self.blob
+
+
+def hub_id(name: str | None) -> str | None:
+    """None for a local folder."""
+    if name is None or Path(name).expanduser().exists():
+        return None
+    return _CURRENT_IDS.get(name.lower(), name)
+
+
+def find_splits(
+    settings: DataSettings, cache: Cache, cache_dir: str | None, token: str | None
+) -> tuple[list[Source], list[Source]]:
+    """The training and the validation files."""
+    assert settings.dataset_name
+    splits: dict[str, list[Source]]
+    if repo := hub_id(settings.dataset_name):
+        if repo != settings.dataset_name:
+            logger.info("--dataset_name %s is now %s.", settings.dataset_name, repo)
+        access = {"streamed": settings.streaming, "cache_dir": cache_dir, "token": token}
+        splits = {
+            split: [_hub_file(repo, **file | access) for file in files]
+            for split, files in _hub_listing(repo, settings, cache, token).items()
+        }
+    else:
+        splits = {
+            split: [local_source(Path(file), settings.input_format) for file in files]
+            for split, files in _local_listing(settings, cache).items()
+        }
+    validation = next((splits[name] for name in _VALIDATION_SPLITS if name in splits), [])
+    if "train" not in splits and not validation:
+        raise UserError(
+            f"--dataset_name {settings.dataset_name}: it has no train split, only "
+            f"{', '.join(splits)}. Name the files with --train_file."
+        )
+    return splits.get("train", []), validation
+
+
+def _hub_file(repo: str, path: str, **details: Any) -> HubFile:
+    kind, compression = classify(path)
+    if kind not in ("text", "csv", "json", "fasta", "parquet", "arrow"):
+        raise UserError(
+            f"--dataset_name {repo}: {path} is not a kind that can be read from the Hub. Download "
+            "and unpack the files, and name them with --train_file."
+        )
+    return HubFile(f"{repo}/{path}", path, kind, compression, repo=repo, **details)
+
+
+def _local_listing(settings: DataSettings, cache: Cache) -> dict[str, list[Any]]:
+    folder = Path(str(settings.dataset_name)).expanduser()
+    if not folder.is_dir():
+        raise UserError(f"--dataset_name {folder}: this is a file. Give it as --train_file.")
+    if (folder / "train.bin").exists():
+        return {
+            name: [path] for name in ("train", "val") if (path := folder / f"{name}.bin").exists()
+        }
+    if (folder / "state.json").exists():  # Dataset.save_to_disk
+        return {"train": _saved_files(folder)}
+    if (folder / "dataset_dict.json").exists():
+        return {
+            state.parent.name: _saved_files(state.parent) for state in folder.glob("*/state.json")
+        }
+    try:
+        return _data_files(str(folder), settings, cache, None)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"--dataset_name {folder}: {error} Or name the files with --train_file."
+        ) from error
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("data-*.arrow"))
+
+
+def _data_files(
+    name: str, settings: DataSettings, cache: Cache, token: str | None
+) -> dict[str, list[str]]:
+    from datasets import load_dataset_builder
+
+    builder = load_dataset_builder(
+        name, settings.dataset_config_name, cache_dir=str(cache.folder), token=token
+    )
+    if not builder.config.data_files:
+        raise ConnectionError("its files cannot be listed")
+    return {str(split): list(files) for split, files in builder.config.data_files.items()}
+
+
+def _hub_listing(
+    repo: str, settings: DataSettings, cache: Cache, token: str | None
+) -> dict[str, list[dict[str, Any]]]:
+    """The last listing is kept, so that what is already tokenized also trains offline."""
+    from huggingface_hub import HfFileSystem
+
+    hub = HfFileSystem(token=token)
+
+    def describe(url: str) -> dict[str, Any]:
+        place, info = hub.resolve_path(url), hub.info(url)
+        details = {"size": info["size"], "blob": info["blob_id"]}
+        return {"path": place.path_in_repo, "revision": place.revision, **details}
+
+    with cache.entry(f"listing-{digest(repo, settings.dataset_config_name)}.json") as memo:
+        try:
+            splits = _data_files(repo, settings, cache, token)
+            write_json(memo, {name: list(map(describe, urls)) for name, urls in splits.items()})
+        except (ValueError, RuntimeError) as error:
+            raise UserError(
+                f"--dataset_name {repo}: {error}\nCheck the name and --dataset_config_name."
+            ) from error
+        except OSError as error:
+            if not memo.exists():
+                raise UserError(
+                    f"--dataset_name {repo}: it is no local folder, and the Hub does not give it "
+                    f"({error}). Check the name, the network and, for a private one, --token."
+                ) from error
+            logger.warning("%s: the Hub does not answer; using its files as last listed.", repo)
+        return json.loads(memo.read_bytes())

@@ -1,0 +1,158 @@
+"""From flags to training and validation tokens: the pipeline that train and prepare share."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+
+from hfgpt2.data.cache import Cache, digest
+from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.named_datasets import find_splits, hub_id
+from hfgpt2.data.sources import TOKEN_KINDS, Source, find_sources, sample_source
+from hfgpt2.data.text_files import Tally
+from hfgpt2.data.token_files import open_token_file, read_sidecar
+from hfgpt2.data.tokenizing import tokenize
+from hfgpt2.data.tokens import TokenFile, Tokens
+from hfgpt2.errors import UserError
+from hfgpt2.settings.data import DataSettings
+
+logger = logging.getLogger(__name__)
+
+HELD_OUT_PERCENTAGE = 5
+HELD_OUT_MOST_TOKENS = 4_250_000
+_BORDER_REACH_TOKENS = 100_000
+
+
+@dataclass(frozen=True)
+class Split:
+    tokens: Tokens
+    documents: int | None  # unknown for others' token files
+    fingerprint: str
+
+
+def find_all_sources(
+    settings: DataSettings, cache: Cache, cache_dir: str | None, token: str | None
+) -> tuple[list[Source], list[Source]]:
+    """The training and the validation files."""
+    if settings.is_sample:
+        return [sample_source(cache)], []
+    kind = settings.input_format
+    validation = find_sources("--validation_file", settings.validation_file, kind, cache)
+    if settings.dataset_name:
+        train, own_validation = find_splits(settings, cache, cache_dir, token)
+        return train, validation or own_validation
+    return find_sources("--train_file", settings.train_file, kind, cache, validation), validation
+
+
+def describe_source(settings: DataSettings, sources: Sequence[Source]) -> dict[str, str | None]:
+    """Safe to publish: no path."""
+    repo = hub_id(settings.dataset_name)
+    kind = "token files" if all(source.kind in TOKEN_KINDS for source in sources) else "text files"
+    return {
+        "source": "sample" if settings.is_sample else "hub" if repo else kind,
+        "dataset": repo,
+        "dataset_config": settings.dataset_config_name,
+    }
+
+
+def names_of(sources: Sequence[Source]) -> str:
+    return sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
+
+
+def load_split(
+    sources: Sequence[Source],
+    settings: DataSettings,
+    encoder: Encoder,
+    vocab_size: int,
+    cache: Cache,
+) -> Split:
+    # Token files are checked at once, before the text's long work.
+    opened = {
+        source: open_token_file(source, encoder, vocab_size, settings.row_length, cache)
+        for source in sources
+        if source.kind in TOKEN_KINDS
+    }
+    widths = {opened[source].row_length if source in opened else None for source in sources}
+    if len(widths) > 1:
+        raise UserError(
+            f"{names_of(sources)}: rows of tokens mix only with rows of the same length. Give "
+            "those files alone."
+        )
+    parts: list[TokenFile] = []
+    documents: list[int | None] = []
+    groups = [list(group) for _, group in groupby(sources, opened.__contains__)]
+    for group in groups:
+        if group[0] in opened:
+            parts += [opened[source] for source in group]
+            documents += [(read_sidecar(opened[s].path) or {}).get("documents") for s in group]
+        else:
+            file, tally = tokenize(group, settings, encoder, cache, group is not groups[-1])
+            report_findings(names_of(group), tally)
+            if not file.count:
+                raise no_text(group)
+            parts.append(replace(file, vocab_size=vocab_size))
+            documents.append(tally.documents)
+    tokens = Tokens(parts, widths.pop())
+    known = None if None in documents else sum(filter(None, documents))
+    return Split(tokens, known, digest([part.fingerprint for part in parts]))
+
+
+def no_text(sources: Sequence[Source]) -> UserError:
+    return UserError(f"{names_of(sources)}: it is empty. Name a file with some text.")
+
+
+def report_findings(name: str, tally: Tally) -> None:
+    for column in tally.columns:
+        logger.info("%s: reading the column %r. --text_column picks another.", name, column)
+    for what, count in tally.skipped.items():
+        logger.warning("%s: skipped %s: %s.", name, what, f"{count:,}")
+    for marker, count in tally.markers.most_common(10):
+        logger.warning(
+            "%s: %s occurs %s times, and the tokenizer splits it into several tokens. To make it "
+            "one, add --add_tokens %s.",
+            *(name, marker, f"{count:,}", shlex.quote(marker)),
+        )
+
+
+def held_out_size(total: int, settings: DataSettings, most: int) -> int:
+    if settings.validation_split_percentage is not None:
+        return round(total * settings.validation_split_percentage / 100)
+    return min(round(total * HELD_OUT_PERCENTAGE / 100), most)
+
+
+def hold_out(whole: Split, settings: DataSettings, end_id: int | None) -> tuple[Split, Split]:
+    """The end of the data becomes the validation part, from a document's start if one is near."""
+    tokens, total = whole.tokens, len(whole.tokens)
+    unit, least = (tokens.row_length, 1) if tokens.row_length else (1, 2)
+    if total < 2 * least * unit:
+        raise UserError(
+            f"--train_file: {total} tokens are too few to hold some out. Give more data or a "
+            "--validation_file, or train with --do_train alone."
+        )
+    wanted = held_out_size(total, settings, HELD_OUT_MOST_TOKENS) // unit
+    cut = total - unit * min(max(wanted, least), total // unit - least)
+    if not tokens.row_length:
+        reach = min((total - cut - 1) // 2, (cut - 1) // 2, _BORDER_REACH_TOKENS)
+        is_end = tokens.read(cut - reach - 1, cut + reach) == end_id
+        borders = cut - reach + np.flatnonzero(is_end)
+        cut = int(min(borders, key=lambda border: abs(border - cut), default=cut))
+
+    held = tokens.stretch(cut)
+    train_documents = held_documents = None
+    if whole.documents:
+        ends = sum(int((ids == end_id).sum()) for _, ids in held.stretch(0, -1).scan())
+        held_documents = min(ends + 1, whole.documents)
+        is_shared = tokens.read(cut - 1, cut)[0] != end_id
+        train_documents = max(whole.documents - held_documents + int(is_shared), 1)
+    return (
+        Split(tokens.stretch(0, cut), train_documents, digest(whole.fingerprint, 0, cut)),
+        Split(held, held_documents, digest(whole.fingerprint, cut, total)),
+    )
+
+
+def summary(split: Split) -> str:
+    documents = "" if split.documents is None else f"{split.documents:,} documents, "
+    return f"{documents}{len(split.tokens):,} tokens"

@@ -1,0 +1,176 @@
+"""CSV, Parquet and Arrow: a row is a document."""
+
+import csv
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import chain, islice
+from typing import Any, BinaryIO, TextIO
+
+from hfgpt2.data.sources import Source
+from hfgpt2.data.text_files import Tally, read_parts
+from hfgpt2.errors import UserError
+
+SAMPLE_ROWS = 50
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
+_NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+
+
+def matching(columns: Sequence[str], wanted: str | None) -> list[int]:
+    wanted = wanted or "text"
+    exact = [index for index, name in enumerate(columns) if name == wanted]
+    folded = wanted.strip().casefold()
+    return exact or [i for i, name in enumerate(columns) if name.strip().casefold() == folded]
+
+
+def is_prose(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(cell.strip()) and not _NUMBER.fullmatch(cell.strip())
+
+
+def choose_column(
+    name: str, columns: Sequence[str], with_prose: Sequence[int], wanted: str | None, tally: Tally
+) -> int:
+    """The column that is asked for, else the one named text, else the only one with any."""
+    found = matching(columns, wanted)
+    if len(found) == 1:
+        return found[0]
+    if not found and not wanted and len(with_prose) == 1:
+        tally.columns[columns[with_prose[0]]] += 1
+        return with_prose[0]
+    listed = ", ".join(repr(column[:40]) for column in columns[:30])
+    cause = f"no column is named {wanted or 'text'!r}"
+    if found:
+        cause = f"several columns are named {wanted or 'text'!r}"
+    raise UserError(f"{name}: {cause}. Its columns are {listed}. Pick one with --text_column.")
+
+
+def read_csv(
+    reopen: Callable[[], AbstractContextManager[TextIO]],
+    name: str,
+    wanted: str | None,
+    tally: Tally,
+) -> Iterator[str]:
+    csv.field_size_limit(sys.maxsize)  # a book in one cell
+    with reopen() as text:
+        head = list(islice(read_parts(text, name, lines=True), SAMPLE_ROWS))
+    if not "".join(head).strip():
+        return
+    above, delimiter = _find_header(head, wanted)
+    if titles := sum(bool(line.strip(_DELIMITERS + ' "\n')) for line in head[:above]):
+        tally.skipped["lines above the header"] += titles
+
+    def rows(quoted: bool) -> Iterator[list[str]]:
+        with reopen() as text:
+            lines = islice(read_parts(text, name, lines=True), above, None)
+            yield from _rows(lines, name, above, delimiter, quoted)
+
+    quoted = True
+    if delimiter == "\t":
+        # Spreadsheets quote their cells, and UER-py's files have raw quotation marks.
+        try:
+            for _ in rows(quoted):
+                pass
+        except UserError:
+            quoted = False
+    table = rows(quoted)
+    header = next(table)
+    sample = list(islice(table, SAMPLE_ROWS))
+    with_prose = [i for i in range(len(header)) if any(is_prose(row[i]) for row in sample)]
+    if not wanted and not matching(header, None) and not all(map(_is_column_name, header)):
+        raise UserError(
+            f"{name}: the first line, {delimiter.join(header)[:60]!r}, is no header. Add one that "
+            "names a column text, or pick a column with --text_column."
+        )
+    column = choose_column(name, header, with_prose, wanted, tally)
+    for row in chain(sample, table):
+        yield row[column]
+
+
+def _is_column_name(cell: str) -> bool:
+    return not cell or bool(re.fullmatch(r"[^\W\d][\w.-]{0,39}", cell.strip()))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _find_header(head: list[str], wanted: str | None) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter."""
+
+    def widest(line: str) -> str:
+        return max(_NO_DELIMITER + _DELIMITERS, key=lambda mark: len(_cells(line, mark)))
+
+    def width(line: str, delimiter: str) -> int:
+        return sum(map(bool, _cells(line, delimiter)))
+
+    for index, line in enumerate(head):
+        for delimiter in (_NO_DELIMITER, widest(line), *_DELIMITERS):
+            if matching(_cells(line, delimiter), wanted):
+                # A line as wide as this one is no title: then the word is data.
+                most = max(width(line, delimiter) - 1, 1)
+                if all(width(title, delimiter) <= most for title in head[:index]):
+                    return index, delimiter
+        if line.count('"') % 2:  # what follows is inside a cell
+            break
+    index = next((i for i, line in enumerate(head) if line.strip(_DELIMITERS + " \n")), 0)
+    return index, widest(head[index])
+
+
+def _rows(
+    lines: Iterator[str], name: str, above: int, delimiter: str, quoted: bool
+) -> Iterator[list[str]]:
+    """The header and then each row, all equally wide."""
+    first = next(lines)
+    reader = csv.reader(
+        chain([first], lines),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=delimiter + " " in first,
+        strict=True,
+    )
+    width = 0
+    line = above + 1
+    try:
+        for row in reader:
+            width = width or len(row)
+            if any(row[width:]):
+                raise csv.Error(f"{len(row)} cells under a header of {width}")
+            if row:
+                yield row + [""] * (width - len(row))
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        cause = "a quotation mark is out of place" if "expected" in str(error) else error
+        raise UserError(
+            f'{name}, line {line}: {cause}. Put such a cell in quotation marks, and write " '
+            'inside it as "".'
+        ) from error
+
+
+def read_arrow(raw: BinaryIO, source: Source, wanted: str | None, tally: Tally) -> Iterator[str]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    if source.kind == "parquet":
+        # With a buffer, a row group of any size is read a page at a time.
+        table = pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        schema = table.schema_arrow
+    else:
+        batches = pa.ipc.open_stream(raw)
+        schema = batches.schema
+    strings = (pa.string(), pa.large_string(), pa.string_view())
+    types = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in schema.types]
+    with_prose = [index for index, kind in enumerate(types) if kind in strings]
+    index = choose_column(source.name, schema.names, with_prose, wanted, tally)
+    column = schema.names[index]
+    if index not in with_prose:
+        raise UserError(
+            f"{source.name}: the column {column!r} holds {types[index]}, not text. Pick another "
+            "with --text_column."
+        )
+    if source.kind == "parquet":
+        batches = table.iter_batches(batch_size=256, columns=[column], use_threads=False)
+    for batch in batches:
+        for cell in batch.column(column).to_pylist():
+            yield cell or ""

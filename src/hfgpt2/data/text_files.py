@@ -1,0 +1,98 @@
+"""Text and FASTA files, read in fragments of bounded size."""
+
+import bz2
+import gzip
+import io
+import lzma
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, TextIO
+
+from hfgpt2.data.sources import Source
+from hfgpt2.errors import UserError
+from hfgpt2.settings.data import DataSettings
+
+READ_CHARACTERS = 1 << 16
+FASTA_WIDTH = 60
+
+# Some text, and whether its document ends with it.
+Fragment = tuple[str, bool]
+
+
+@dataclass
+class Tally:
+    """What reading found, for the report."""
+
+    documents: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    markers: Counter[str] = field(default_factory=Counter)  # those that the tokenizer lacks
+    columns: Counter[str] = field(default_factory=Counter)  # those chosen without being named
+
+
+def decompressed(raw: BinaryIO, compression: str) -> Any:
+    if compression in (".zst", ".zstd"):
+        import pyarrow
+
+        # Unlike the zstandard package, Arrow notices a file that is cut off.
+        return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
+    opener: Any = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}.get(compression)
+    return opener(raw) if opener else raw
+
+
+def decoded(raw: BinaryIO, source: Source, encoding: str) -> TextIO:
+    return io.TextIOWrapper(decompressed(raw, source.compression), encoding=encoding)
+
+
+def read_parts(text: TextIO, name: str, *, lines: bool, limit: int = -1) -> Iterator[str]:
+    """Lines, or runs of characters, of at most `limit` and without a byte-order mark."""
+    read = text.readline if lines else text.read
+    part = read(limit)
+    if part.count("\0") > len(part) / 4:
+        raise UserError(
+            f"{name}: this is binary data or UTF-16. For the latter, add --encoding utf-16-le."
+        )
+    yield part.removeprefix("\ufeff")
+    while part := read(limit):
+        yield part
+
+
+def read_text(text: TextIO, name: str, settings: DataSettings) -> Iterator[Fragment]:
+    by_line = settings.line_by_line
+    in_document = False
+    for part in read_parts(text, name, lines=by_line, limit=READ_CHARACTERS):
+        ends = by_line and part.endswith("\n")
+        in_document = not ends
+        yield part.replace("\n", "") if ends or not settings.keep_linebreaks else part, ends
+    if in_document:
+        yield "", True
+
+
+def read_fasta(text: TextIO, name: str, marker: str, tally: Tally) -> Iterator[Fragment]:
+    """ProtGPT2's format: the marker in place of each header, and 60 residues a line."""
+    headers = records = 0
+    waiting = ""  # the marker, until its record proves to have residues
+    residues = ""
+    for number, line in enumerate(read_parts(text, name, lines=True), 1):
+        line = line.strip()
+        if line.startswith(">"):
+            if residues:
+                yield residues + "\n", False
+            headers, waiting, residues = headers + 1, marker + "\n", ""
+        elif line and not line.startswith((";", "#")):
+            if not headers:
+                raise UserError(
+                    f"{name}, line {number}: FASTA starts with a > header. If this is in "
+                    "ProtGPT2's format already, add --input_format text."
+                )
+            if waiting:
+                yield waiting, False
+                records, waiting = records + 1, ""
+            residues += "".join(line.split()).upper()
+            whole = len(residues) - len(residues) % FASTA_WIDTH
+            for start in range(0, whole, FASTA_WIDTH):
+                yield residues[start : start + FASTA_WIDTH] + "\n", False
+            residues = residues[whole:]
+    yield residues and residues + "\n", True
+    tally.documents += max(records - 1, 0)  # the file itself counts as one
+    tally.skipped += Counter({"records without a sequence": headers - records})

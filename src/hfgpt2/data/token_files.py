@@ -1,0 +1,168 @@
+"""Files that hold ids already: ours, nanoGPT's, llm.c's, GPT-Neo rows, .npy and aitextgen's."""
+
+import json
+import logging
+import shutil
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hfgpt2.data.cache import Cache, beside, writing_whole
+from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.sources import SIDECAR, Source
+from hfgpt2.data.text_files import decompressed
+from hfgpt2.data.tokens import SCAN_TOKENS, TokenFile
+from hfgpt2.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+SIDECAR_VERSION = 1
+CHECK_WHOLE_UP_TO_TOKENS = 1 << 27
+_SAMPLES, _SAMPLE_TOKENS = 256, 1 << 14
+_LLMC_HEADER_BYTES = 1024
+_LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_NEO_ROW_LENGTHS = (2048, 2049)
+
+
+def open_token_file(
+    source: Source, encoder: Encoder, vocab_size: int, row_length: int | None, cache: Cache
+) -> TokenFile:
+    path = _unpacked(source, cache) if source.compression else Path(source.path)
+    if source.kind == "npy":
+        file = _open_npy(path, source.name)
+    elif source.kind == "map":
+        file = _open_rows(path, row_length)
+    elif sidecar := read_sidecar(path):
+        file = _open_prepared(path, sidecar, encoder)
+    else:
+        file = _open_llmc(path) or _open_headerless(path, encoder)
+    if not file.count:
+        raise UserError(f"{source.name}: it holds no tokens. Name a file that has some.")
+    return _checked(replace(file, vocab_size=vocab_size))
+
+
+def _checked(file: TokenFile) -> TokenFile:
+    """Check the ids and take the fingerprint. A large file is sampled, so that it starts as soon
+    as a small one; the rest of its ids are checked as they are read."""
+    size, starts = SCAN_TOKENS, list(range(0, file.count, SCAN_TOKENS))
+    if file.count > CHECK_WHOLE_UP_TO_TOKENS:
+        size = _SAMPLE_TOKENS
+        starts = [max(file.count - size, 0) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
+    hasher = xxhash.xxh3_128(f"{file.count} {file.row_length}".encode())
+    for start in starts:
+        hasher.update(file[start : start + size].data)
+    return replace(file, fingerprint=hasher.hexdigest())
+
+
+def _sized(path: Path, dtype: Any, header_bytes: int = 0, count: int | None = None) -> TokenFile:
+    dtype = np.dtype(dtype)
+    held, rest = divmod(path.stat().st_size - header_bytes, dtype.itemsize)
+    if rest or count not in (None, held):
+        cause = "it ends inside a token" if rest else f"it holds {held:,} of {count:,} tokens"
+        raise UserError(f"{path}: {cause}, so it is cut off or altered. Copy or make it again.")
+    return TokenFile(path, dtype, header_bytes, held)
+
+
+def read_sidecar(path: Path) -> dict[str, Any] | None:
+    record = beside(path, SIDECAR)
+    if not record.exists():
+        return None
+    try:
+        sidecar = json.loads(record.read_bytes())
+        if sidecar["version"] > SIDECAR_VERSION:
+            raise UserError(f"{record}: a newer hfgpt2 wrote it. Upgrade hfgpt2.")
+        for key in ("dtype", "tokens", "row_length", "tokenizer", "documents"):
+            sidecar[key]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{record}: it is damaged ({error!r}). Remove it, or run hfgpt2 prepare again."
+        ) from error
+    return sidecar
+
+
+def _open_prepared(path: Path, sidecar: dict[str, Any], encoder: Encoder) -> TokenFile:
+    theirs = sidecar["tokenizer"]
+    if encoder.vocabulary_fingerprint(theirs["size"]) != theirs["fingerprint"]:
+        raise UserError(
+            f"{path}: it was made with another tokenizer ({theirs['name']}, {theirs['size']:,} "
+            "tokens). Give that one as --tokenizer_name, or run hfgpt2 prepare with this one."
+        )
+    file = _sized(path, sidecar["dtype"], count=sidecar["tokens"])
+    return replace(file, row_length=sidecar["row_length"])
+
+
+def _open_llmc(path: Path) -> TokenFile | None:
+    header = np.fromfile(path, "<i4", 3).tolist()
+    if len(header) < 3 or header[0] not in (magic for magic, _ in _LLMC_TYPES):
+        return None
+    magic, version, count = header
+    if (magic, version) not in _LLMC_TYPES:
+        raise UserError(f"{path}: llm.c's version {version} is unknown. Prepare the text instead.")
+    return _sized(path, _LLMC_TYPES[magic, version], _LLMC_HEADER_BYTES, count)
+
+
+def _open_headerless(path: Path, encoder: Encoder) -> TokenFile:
+    # Read in 16 bits, 32-bit ids would pass as valid ones with a 0 after each.
+    head = np.fromfile(path, "<u2", 4096)
+    if len(head) >= 64 and head[::2].any() and not head[1::2].any():
+        dtype = "<u4" if head[2::4].any() else "<i8"
+        logger.info("%s: its ids are %s.", path, np.dtype(dtype).name)
+        return _sized(path, dtype)
+    return _sized(path, encoder.dtype)
+
+
+def _open_rows(path: Path, row_length: int | None) -> TokenFile:
+    file = _sized(path, "<u2")
+    widths = (row_length,) if row_length else _NEO_ROW_LENGTHS
+    fitting = [width for width in widths if file.count % width == 0]
+    if not fitting:
+        raise UserError(
+            f"{path}: its {file.count:,} tokens do not fill rows of "
+            f"{' or '.join(map(str, widths))}. If it is not cut off, give its --row_length."
+        )
+    if len(fitting) > 1 and file.count:
+        raise UserError(f"{path}: its rows may hold 2048 or 2049 tokens. Give its --row_length.")
+    logger.info("%s: %d rows of %d tokens.", path, file.count // fitting[0], fitting[0])
+    return replace(file, row_length=fitting[0])
+
+
+def _open_npy(path: Path, name: str) -> TokenFile:
+    try:
+        array = np.lib.format.open_memmap(path, "r")  # which never unpickles
+    except ValueError as error:
+        raise UserError(
+            f"{name}: it is cut off, or not an array of ids ({error}). Save the ids again with "
+            "numpy.save. If it is an archive, unpack it."
+        ) from error
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
+        raise UserError(
+            f"{name}: it holds {array.dtype} in the shape {array.shape}. Save integer ids, flat or "
+            "in rows, in C order."
+        )
+    has_rows = array.ndim == 2 and min(array.shape) > 1
+    row_length = array.shape[1] if has_rows else None
+    return TokenFile(path, array.dtype, array.offset, array.size, row_length=row_length)
+
+
+def _unpacked(source: Source, cache: Cache) -> Path:
+    with cache.entry(f"unpacked-{source.digest(cache)}.npy") as path:
+        if path.exists():
+            return path
+        try:
+            with source.open() as raw, decompressed(raw, source.compression) as packed:
+                if packed.peek(6)[:6] != np.lib.format.MAGIC_PREFIX:
+                    raise UserError(
+                        f"{source.name}: it holds no .npy array. If it is an archive, unpack it "
+                        "and name the folder."
+                    )
+                with writing_whole(path) as file:
+                    shutil.copyfileobj(packed, file)
+        except (OSError, EOFError, zlib.error) as error:
+            raise UserError(
+                f"{source.name}: it is cut off or damaged ({error}). Copy it again."
+            ) from error
+    return path
