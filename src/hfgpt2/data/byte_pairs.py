@@ -37,9 +37,36 @@ class BytePairs:
         }
         self._pre_tokenizer = backend.pre_tokenizer
         self._agreed = np.zeros(0x110000, bool)
+        spellings = ranks | {text.encode(): id_ for text, id_ in self.added.items()}
+        self._token_bytes = np.zeros(max(spellings.values()) + 1, np.int32)
+        self._token_bytes[list(spellings.values())] = list(map(len, spellings))
 
     def encode(self, text: str) -> np.ndarray | None:
-        """None where the text needs the model's own tokenizer."""
+        """None where the text needs the model's own tokenizer.
+
+        No token reaches from a visible character over a space after it. So the text falls into
+        words there, and each distinct word is tokenized once."""
+        import pyarrow as pa
+
+        if any(" " in token for token in self.added):
+            return self._encode_all(text)
+        data = np.frombuffer(text.encode(), np.uint8)
+        before = data[:-1]
+        cuts = np.flatnonzero((data[1:] == ord(" ")) & (before > ord(" ")) & (before < 127)) + 1
+        borders = np.concatenate([[0], cuts, [len(data)]])
+        buffers = map(pa.py_buffer, (borders, data))
+        words = pa.LargeStringArray.from_buffers(len(cuts) + 1, *buffers).dictionary_encode()
+        # The dictionary is in order of appearance, so its words, end to end, part as they did.
+        _, word_borders, spelling = words.dictionary.buffers()
+        word_borders = np.frombuffer(word_borders, np.int64, len(words.dictionary) + 1)
+        ids = self._encode_all(str(spelling[: word_borders[-1]], "utf-8"))
+        if ids is None:
+            return None
+        token_borders = np.concatenate([[0], self._token_bytes[ids].cumsum()])
+        word_ids = pa.LargeListArray.from_arrays(np.searchsorted(token_borders, word_borders), ids)
+        return word_ids.take(words.indices).flatten().to_numpy()
+
+    def _encode_all(self, text: str) -> np.ndarray | None:
         if not self._engines_agree_on(text):
             return None
         try:

@@ -1,5 +1,6 @@
 """The folder in which tokenized data is kept, and how processes share it."""
 
+import hashlib
 import json
 import logging
 import os
@@ -24,6 +25,10 @@ VERSION = 1
 
 def digest(*values: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps([VERSION, *values], sort_keys=True).encode())
+
+
+def file_digest(file: Any) -> str:
+    return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def has_several_ranks() -> bool:
@@ -102,8 +107,10 @@ def writing(path: Path, mode: str) -> Iterator[Any]:
             yield file
             flush(file)  # type: ignore[arg-type]
     except OSError as error:
+        if error.errno is None:  # not the disk's
+            raise
         raise RunError(
-            f"{path}: {error.strerror or error}. Put that right and run the same command again."
+            f"{path}: {error.strerror}. Put that right and run the same command again."
         ) from error
 
 

@@ -101,7 +101,7 @@ def load_corpus(
             cut = partial(pack_in_memory, block_size=block_size, end_id=encoder.end_id)
         train = stream = Stream(train_files, settings, encoder, cut)
         validation = stream.hold_out() if holds_out else validation
-        content = text_fingerprint(train_files, settings, cache, encoder.fingerprint, stream.start)
+        content = text_fingerprint(train_files, settings, cache, stream.start)
         megabytes = sum(file.size for file in train_files) / 1e6
         logger.info(
             "Train data: a stream of %d files, %s MB.", len(train_files), f"{megabytes:,.1f}"
@@ -113,11 +113,12 @@ def load_corpus(
         if need_train:
             train = IndexedData(blocks_of("train", split, settings.max_train_samples))
         content = split.fingerprint
+    vocabulary = encoder.vocabulary_fingerprint(encoder.size)
     return Corpus(
         train if need_train else None,
         validation and blocks_of("validation", validation, settings.max_eval_samples),
         block_size,
-        digest(content, block_size, settings.packing, settings.max_train_samples),
+        digest(content, vocabulary, block_size, settings.packing, settings.max_train_samples),
         description,
     )
 

@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from hfgpt2.data.byte_pairs import BytePairs, NotEquivalent
 from hfgpt2.data.cache import digest
 
 logger = logging.getLogger(__name__)
 
-_SET_UP_PAYS_FROM_CHARACTERS = 1 << 20
+_SET_UP_PAYS_FROM_CHARACTERS = 1 << 21
 
 
 class Piece(NamedTuple):
@@ -39,20 +40,15 @@ class Encoder:
         framed = tokenizer("a")["input_ids"]
         self.begin_ids: list[int] = framed[: framed.index(plain[0])] if plain else []
         self.begin_text = "".join(tokenizer.convert_ids_to_tokens(self.begin_ids))
-
-    @cached_property
-    def _definition(self) -> dict[str, Any] | None:
-        """Without what concerns batches, which changes as the tokenizer is used."""
-        if not self._tokenizer.is_fast:
-            return None
-        definition = json.loads(self._tokenizer.backend_tokenizer.to_str())
-        return definition | {"truncation": None, "padding": None, "post_processor": None}
+        # Taken now, when the calls above have turned truncation and padding off.
+        self._definition = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
 
     @cached_property
     def _backend(self) -> Any:
+        """A copy, which no other user of the tokenizer can disturb."""
         from tokenizers import Tokenizer
 
-        return self._definition and Tokenizer.from_str(json.dumps(self._definition))
+        return self._definition and Tokenizer.from_str(self._definition)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -62,7 +58,11 @@ class Encoder:
 
     def vocabulary_fingerprint(self, size: int) -> str:
         """Of what the first ids mean. Tokens added later leave older token files valid."""
-        return digest(sorted((i, token) for token, i in self.vocabulary.items() if i < size))
+        tokens = [""] * size
+        for token, id_ in self.vocabulary.items():
+            if id_ < size:
+                tokens[id_] = token
+        return xxhash.xxh3_128_hexdigest(json.dumps(tokens).encode())
 
     def expect(self, characters: int) -> None:
         """Set up the faster tokenizer, if there is enough text to pay for that."""
@@ -70,7 +70,7 @@ class Encoder:
             return
         self._fast_tried = True
         try:
-            self._fast = BytePairs(self._definition, self._backend)
+            self._fast = BytePairs(json.loads(self._definition or "null"), self._backend)
         except NotEquivalent as reason:
             logger.info("Tokenizing on the slower, general path: %s.", reason)
 

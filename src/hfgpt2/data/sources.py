@@ -1,7 +1,6 @@
 """The files that flags name: where they are, and of which kind."""
 
 import glob
-import hashlib
 import json
 import logging
 import os
@@ -9,15 +8,21 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, BinaryIO
 
-import xxhash
-
-from hfgpt2.data.cache import Cache, digest, has_several_ranks, write_json, writing_whole
-from hfgpt2.errors import UserError
+from hfgpt2.data.cache import (
+    Cache,
+    digest,
+    file_digest,
+    has_several_ranks,
+    write_json,
+    writing_whole,
+)
+from hfgpt2.errors import RunError, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -58,17 +63,18 @@ class Source:
     def digest(self, cache: Cache) -> str:
         """A hash of the content. That of a large file is remembered until the file is touched."""
         if self.size < _REHASH_BELOW_BYTES or self.path.startswith("/dev/"):
-            return self._hash()
+            return self._hash
         stat = Path(self.path).stat()
         identity = digest(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         with cache.entry(f"hash-{identity}.json") as memo:
             if not cache.is_fresh(memo):
-                write_json(memo, self._hash())
+                write_json(memo, self._hash)
             return json.loads(memo.read_bytes())
 
+    @cached_property
     def _hash(self) -> str:
         with self.open() as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return file_digest(file)
 
 
 def classify(name: str) -> tuple[str | None, str]:
@@ -181,12 +187,15 @@ def _spool(name: str, cache: Cache) -> Path:
     key = sys.stdin if name == "-" else name
     if key not in _spooled:
         copy = tempfile.TemporaryFile(dir=cache.folder)  # noqa: SIM115
-        if name == "-":
-            shutil.copyfileobj(sys.stdin.buffer, copy)
-        else:
-            with Path(name).open("rb") as pipe:
+        try:
+            with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as pipe:
                 shutil.copyfileobj(pipe, copy)
-        copy.flush()
+            copy.flush()
+        except OSError as error:
+            raise RunError(
+                f"{cache.folder}: cannot keep a copy of the piped input ({error.strerror}). Choose "
+                "another --cache_dir."
+            ) from error
         _spooled[key] = copy
     return Path(f"/dev/fd/{_spooled[key].fileno()}")
 

@@ -16,7 +16,16 @@ import numpy as np
 import psutil
 from tqdm import tqdm
 
-from hfgpt2.data.cache import Cache, beside, digest, flush, require_space, write_json, writing
+from hfgpt2.data.cache import (
+    Cache,
+    beside,
+    digest,
+    file_digest,
+    flush,
+    require_space,
+    write_json,
+    writing,
+)
 from hfgpt2.data.documents import Reader, read_pieces
 from hfgpt2.data.encoder import Encoder, Piece
 from hfgpt2.data.sources import Source
@@ -126,12 +135,14 @@ def tokenize(
             logger.info("Using the cached tokens in %s.", path)
         else:
             tally = _write_tokens(path, sources, settings, encoder, more_follows)
-            write_json(record, {"bytes": path.stat().st_size, "tally": vars(tally)})
+            with path.open("rb") as file:
+                facts = {"bytes": path.stat().st_size, "digest": file_digest(file)}
+            write_json(record, facts | {"tally": vars(tally)})
         stored = json.loads(record.read_bytes())
     counts = stored["tally"]
     tally = Tally(counts.pop("documents"), **{name: Counter(c) for name, c in counts.items()})
     count = stored["bytes"] // encoder.dtype.itemsize
-    return TokenFile(path, encoder.dtype, 0, count, key), tally
+    return TokenFile(path, encoder.dtype, 0, count, stored["digest"]), tally
 
 
 def _is_whole(path: Path, record: Path) -> bool:
