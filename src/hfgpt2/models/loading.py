@@ -83,7 +83,9 @@ def load_config(settings: ModelSettings, tokenizer: PreTrainedTokenizerBase) -> 
     stored = _stored_config(settings)
     with quiet():
         config = apply_overrides(stored, settings.overrides) if settings.overrides else stored
-    _require_causal(settings, config)
+    require_causal(
+        config, Source.named_by(settings, "config_name", "model_name_or_path", "model_type")
+    )
     if settings.from_scratch:
         _follow_tokenizer(settings, config, tokenizer)
         _check_shape(config)
@@ -128,7 +130,7 @@ def _stored_config(settings: ModelSettings) -> PreTrainedConfig:
     return config
 
 
-def _require_causal(settings: ModelSettings, config: PreTrainedConfig) -> None:
+def require_causal(config: PreTrainedConfig, source: Source | None) -> None:
     kind = config.model_type
     has_head = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in getattr(
         config, "auto_map", {}
@@ -138,10 +140,8 @@ def _require_causal(settings: ModelSettings, config: PreTrainedConfig) -> None:
         config, "is_decoder", False
     )
     if not has_head or sees_ahead or config.is_encoder_decoder:
-        source = Source.named_by(settings, "config_name", "model_name_or_path", "model_type")
         raise UserError(f"{source}: {kind} is not a causal language model. Use one such as gpt2.")
     if getattr(config, "quantization_config", None):
-        source = Source.named_by(settings, "config_name", "model_name_or_path")
         raise UserError(f"{source}: quantized weights cannot be trained. Use the original model.")
 
 
@@ -237,12 +237,7 @@ def _from_pretrained(source: Source, final: PreTrainedConfig) -> PreTrainedModel
             f"{source}: {len(absent)} of the model's weights, such as {absent[0]}, are missing or "
             "have another shape, and would start random. Use the config they were saved with."
         )
-    # Old checkpoints store their causal masks.
-    if unused := sorted(
-        key
-        for key in report["unexpected_keys"]
-        if not key.endswith(("masked_bias", "attn.bias", "attention.bias"))
-    ):
+    if unused := sorted(key for key in report["unexpected_keys"] if not is_old_mask(key)):
         log.warning("%s: %d stored weights, such as %s, go unused.", source, len(unused), unused[0])
     if final.vocab_size > stored.vocab_size:
         # GPT-2's logits sit near -100, so a random row, with a logit near 0, would take all the
@@ -252,3 +247,8 @@ def _from_pretrained(source: Source, final: PreTrainedConfig) -> PreTrainedModel
         extend_positions(model, final.max_position_embeddings)
     model_init.shard_new_parameters(model)
     return model
+
+
+def is_old_mask(name: str) -> bool:
+    """Old checkpoints store their causal masks among the weights."""
+    return name.endswith(("masked_bias", ".attn.bias", ".attention.bias"))

@@ -15,10 +15,9 @@ _SHORT_NAMES = {
 
 
 def full_name(name: str) -> str:
-    """The Hub id for an old short name. A folder of that name wins, as in Transformers."""
-    if name.startswith("~"):
-        return str(Path(name).expanduser())
-    return name if Path(name).is_dir() else _SHORT_NAMES.get(name.lower(), name)
+    """A path made absolute, so that it never passes for a Hub id; or the Hub id, with its owner."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else _SHORT_NAMES.get(name.lower(), name)
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class ModelSettings:
 
     @property
     def base_model(self) -> str | None:
-        """The full Hub id or the folder of the starting weights; None from scratch."""
+        """The full Hub id or the absolute folder of the starting weights; None from scratch."""
         return None if self.from_scratch else full_name(self.model_name_or_path or GPT2)
 
     @property

@@ -16,6 +16,10 @@ def hidden_sibling(path: Path, state: str = "partial") -> Path:
     return path.with_name(f".{path.name}{_MARK}{state}")
 
 
+def is_leftover(path: Path) -> bool:
+    return path.name.startswith(".") and _MARK in path.name[1:]
+
+
 def sync(path: Path) -> None:
     """Flush a file's content, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

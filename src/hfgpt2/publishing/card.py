@@ -1,0 +1,174 @@
+"""The model card. It names what it shows, so no path, token or training text can slip in."""
+
+import html
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hfgpt2.storage import atomic
+
+NAME = "README.md"
+ANY_MODEL = "FOLDER_OR_HUB_ID"
+
+_SETTINGS = (
+    "model_type",
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "optim",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "max_grad_norm",
+    "block_size",
+    "packing",
+    "max_positions",
+    "config_overrides",
+    "seed",
+    "attention",
+    "checkpointing",
+)
+_RUN = {
+    "global_batch": "Blocks per step",
+    "precision": "Precision",
+    "zero_stage": "ZeRO stage",
+    "world_size": "Processes",
+    "hardware": "Hardware",
+}
+_TRAINING_RESULTS = {
+    "train_steps": ("Steps", ",.0f"),
+    "train_loss": ("Mean training loss", ".4f"),
+    "train_tokens_per_second": ("Tokens per second", ",.0f"),
+}
+_VALIDATION_RESULTS = {
+    "eval_loss": ("Loss", ".4f"),
+    "perplexity": ("Perplexity", ",.2f"),
+    "eval_accuracy": ("Next-token accuracy", ".2%"),
+}
+
+
+def write_card(folder: str | Path, record: dict[str, Any]) -> None:
+    atomic.write_text(Path(folder) / NAME, card_text(record))
+
+
+def card_text(record: dict[str, Any], repo_id: str | None = None) -> str:
+    """The card for a run's record. An empty record gives a card that claims nothing about one."""
+    base, dataset = _hub_id(record.get("base_model")), _hub_id(_part(record, "data").get("dataset"))
+    metadata = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["hfgpt2"],
+        "base_model": base,
+        "datasets": dataset and [dataset],
+    }
+    header = yaml.safe_dump({key: value for key, value in metadata.items() if value})
+    repo_id = _hub_id(repo_id or _part(record, "settings").get("hub_model_id"))
+    sections = [
+        f"---\n{header}---",
+        f"# {_text(repo_id.partition('/')[2]) if repo_id else 'Causal language model'}",
+        _summary(record, base, dataset),
+        "## Use",
+        "```python\nfrom transformers import pipeline\n\n"
+        f'generate = pipeline("text-generation", model="{repo_id or ANY_MODEL}")\n'
+        'print(generate("Once upon a time", max_new_tokens=40)[0]["generated_text"])\n```',
+        *_validation(_part(record, "results")),
+        *_table("Data", ["", "Count"], _counts(_part(record, "data"))),
+        *_table("Training", ["", "Value"], _training(record)),
+        *_table("Libraries", ["", "Version"], [*map(list, _part(record, "libraries").items())]),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _summary(record: dict[str, Any], base: str | None, dataset: str | None) -> str:
+    if not record:
+        return "Exported with hfgpt2 from a checkpoint that carried no record of its training."
+    if base:
+        origin = f"[{_text(base)}](https://huggingface.co/{base})"
+    else:
+        origin = "a local model" if record.get("base_model") else "random weights"
+    data = "local data"
+    if dataset:
+        data = f"[{_text(dataset)}](https://huggingface.co/datasets/{dataset})"
+    elif _part(record, "data").get("sample") is True:
+        data = "its built-in sample, Python's reference documentation"
+    summary = f"Trained with hfgpt2 from {origin}, on {data}."
+    if record.get("status") != "finished":
+        summary += " These weights are from a checkpoint, saved before the run had finished."
+    return summary
+
+
+def _validation(results: dict[str, Any]) -> list[str]:
+    before, after = (
+        {
+            key: _figure(results.get(prefix + key), form)
+            for key, (_, form) in _VALIDATION_RESULTS.items()
+        }
+        for prefix in ("initial_", "")
+    )
+    columns = {"Before training": before, "This model": after}
+    if not any(after.values()):
+        return []
+    if not any(before.values()):
+        del columns["Before training"]
+    rows = [
+        [label, *(column[key] or "" for column in columns.values())]
+        for key, (label, _) in _VALIDATION_RESULTS.items()
+        if after[key]
+    ]
+    return _table("Validation", ["", *columns], rows)
+
+
+def _counts(data: dict[str, Any], prefix: str = "") -> list[list[Any]]:
+    rows = []
+    for key, value in data.items():
+        label = f"{prefix}{key}".replace("_", " ")
+        # A key that is no identifier may be a file's name, or a piece of the text.
+        if not key.isidentifier():
+            continue
+        if isinstance(value, dict):
+            rows += _counts(value, f"{label} ")
+        elif type(value) is int and value and re.search("documents|tokens|blocks", label):
+            rows.append([label.capitalize(), f"{value:,}"])
+    return rows
+
+
+def _training(record: dict[str, Any]) -> list[list[Any]]:
+    results, settings = _part(record, "results"), _part(record, "settings")
+    rows = [
+        *(
+            [label, _figure(results.get(key), form)]
+            for key, (label, form) in _TRAINING_RESULTS.items()
+        ),
+        *([label, record.get(key)] for key, label in _RUN.items()),
+        *([f"--{key}", settings.get(key)] for key in _SETTINGS),
+    ]
+    return [row for row in rows if row[1] is not None]
+
+
+def _table(title: str, header: list[str], rows: list[list[Any]]) -> list[str]:
+    if not rows:
+        return []
+    lines = [header, ["---"] * len(header), *([_text(cell) for cell in row] for row in rows)]
+    return [f"## {title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+
+
+def _part(record: dict[str, Any], key: str) -> dict[str, Any]:
+    return record.get(key) or {}
+
+
+def _figure(value: Any, form: str) -> str | None:
+    return format(value, form) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def _hub_id(name: Any) -> str | None:
+    is_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
+    return name if is_id else None
+
+
+def _text(value: Any) -> str:
+    """One line that Markdown shows as it is. An underscore inside a word means nothing to it."""
+    line = html.escape(" ".join(str(value).split()), quote=False)
+    return re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)

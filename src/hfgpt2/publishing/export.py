@@ -1,0 +1,147 @@
+"""Turn stored weights into a plain model folder, one tensor at a time."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+)
+
+from hfgpt2.compat.zero_checkpoint import has_master_weights
+from hfgpt2.errors import RunError, UserError
+from hfgpt2.models.loading import is_old_mask, load_tokenizer, require_causal
+from hfgpt2.models.saving import CONFIG, save_model
+from hfgpt2.models.sources import Source, quiet
+from hfgpt2.publishing import card
+from hfgpt2.publishing.record import read_record
+from hfgpt2.publishing.stored import StoredModel
+from hfgpt2.settings.export import ExportSettings
+from hfgpt2.settings.model import ModelSettings, full_name
+from hfgpt2.storage import atomic
+
+log = logging.getLogger(__name__)
+
+Weights = Iterable[tuple[str, torch.Tensor]]
+
+
+def export_model(stored: StoredModel, output: Path, settings: ExportSettings) -> None:
+    folder = stored.folder
+    if not (settings.config_name or (folder / CONFIG).exists()):
+        raise UserError(f"{folder}: it has no {CONFIG}. Name one with --config_name, such as gpt2.")
+    origin = Source(
+        "--config_name" if settings.config_name else "checkpoint",
+        full_name(settings.config_name or str(folder)),
+        ModelSettings(trust_remote_code=settings.trust_remote_code),
+    )
+    config = origin.load(AutoConfig, "config")
+    require_causal(config, origin)
+    tokenizer = load_tokenizer(_tokenizer_settings(folder, settings))
+    if len(tokenizer) > config.vocab_size:
+        raise UserError(
+            f"--tokenizer_name: the tokenizer has {len(tokenizer)} tokens and the model only "
+            f"{config.vocab_size}. Name the one that it was trained with."
+        )
+    record = read_record(folder)
+    if (
+        not record
+        and (folder / "trainer_state.json").exists()
+        and not getattr(config, "use_cache", True)
+    ):
+        log.info("Trainer turned use_cache off; the exported config has it on again.")
+        config.use_cache = True
+    generation_config = None
+    if (folder / "generation_config.json").exists():
+        generation_config = Source("checkpoint", str(folder), origin.settings).load(
+            GenerationConfig, "generation config"
+        )
+
+    weights: Weights = stored.weights()
+    if stored.zero_tag or settings.config_name:
+        weights = _matched(weights, config, origin)
+    try:
+        save_model(
+            output,
+            _finite(weights, folder),
+            config=config,
+            generation_config=generation_config,
+            tokenizer=tokenizer,
+            dtype=_dtype(stored, settings),
+        )
+        if (folder / card.NAME).exists():  # It may have been edited.
+            atomic.write_text(output / card.NAME, (folder / card.NAME).read_text(encoding="utf-8"))
+        else:
+            card.write_card(output, record)
+    except OSError as error:
+        raise RunError(f"--output_dir {output}: cannot write ({error.strerror}).") from error
+
+
+def _tokenizer_settings(folder: Path, settings: ExportSettings) -> ModelSettings:
+    trust = settings.trust_remote_code
+    if settings.config_name and not any(folder.glob("tokenizer*")):
+        return ModelSettings(
+            config_name=settings.config_name,
+            tokenizer_name=settings.tokenizer_name,
+            trust_remote_code=trust,
+        )
+    return ModelSettings(
+        str(folder), tokenizer_name=settings.tokenizer_name, trust_remote_code=trust
+    )
+
+
+def _dtype(stored: StoredModel, settings: ExportSettings) -> torch.dtype:
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if stored.zero_tag and has_master_weights(stored.zero_tag):
+        return torch.float32
+    # Causal masks in old files keep a type of their own, and have four dimensions.
+    return next(
+        (t.dtype for _, t in stored.weights() if t.dim() in (1, 2) and t.is_floating_point()),
+        torch.float32,
+    )
+
+
+def _finite(weights: Weights, folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in weights:
+        if not tensor.isfinite().all():
+            raise UserError(f"{folder}: {name} is not finite. Use a checkpoint from before that.")
+        yield name, tensor
+
+
+def _matched(
+    weights: Weights, config: PreTrainedConfig, origin: Source
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Exactly the config's weights, tied ones once. Transformers would make up any others."""
+    with torch.device("meta"), quiet():
+        model = AutoModelForCausalLM.from_config(
+            config, trust_remote_code=origin.settings.trust_remote_code
+        )
+    slots = model.state_dict(keep_vars=True)
+    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(
+        model.named_parameters()
+    )
+    due = slots.keys() - tied
+    fix = "Name the config that it was trained with in --config_name."
+    for stored_name, tensor in weights:
+        name = stored_name.replace("_orig_mod.", "")  # torch.compile's wrapper.
+        if name not in slots:
+            name = f"{model.base_model_prefix}.{name}"
+        if name in tied or (name not in slots and is_old_mask(name)):
+            continue
+        if name not in slots:
+            raise UserError(
+                f"{origin}: the config has no place for the weight {stored_name}. {fix}"
+            )
+        if tensor.shape != slots[name].shape:
+            raise UserError(
+                f"{origin}: {name} is {list(tensor.shape)}, but the config makes it "
+                f"{list(slots[name].shape)}. {fix}"
+            )
+        due.discard(name)
+        yield name, tensor
+    if due:
+        raise UserError(f"{origin}: {len(due)} weights, such as {min(due)}, are missing. {fix}")
