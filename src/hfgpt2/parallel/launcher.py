@@ -41,7 +41,7 @@ def place() -> Place:
 
 def launch_time() -> float:
     """When the user's command began, counting the launcher's own start-up."""
-    return min([time.time(), *(process.create_time() for process in _launchers())])
+    return min(process.create_time() for process in [psutil.Process(), *_launchers()])
 
 
 @contextmanager

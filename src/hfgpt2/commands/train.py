@@ -1,0 +1,136 @@
+"""`hfgpt2 train`, which is also run_clm.py."""
+
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from hfgpt2.inference.generation import generate_text
+from hfgpt2.parallel import launcher
+from hfgpt2.parallel.ranks import Ranks, joined
+from hfgpt2.publishing import card
+from hfgpt2.publishing.hub import Hub
+from hfgpt2.settings.resolve import Settings, resolve_settings
+from hfgpt2.storage import atomic
+from hfgpt2.training import output_folder
+from hfgpt2.training.evaluation_only import evaluate_only, store_evaluation
+from hfgpt2.training.inputs import Inputs, load_inputs
+from hfgpt2.training.results import Results, print_results, write_results
+from hfgpt2.training.run import Run
+from hfgpt2.training.start import choose_start
+
+logger = logging.getLogger(__name__)
+
+
+def main(argv: list[str]) -> None:
+    settings = resolve_settings(argv)
+    if settings.trainer["do_train"]:
+        _train(settings)
+    else:
+        _evaluate(settings)
+
+
+def _evaluate(settings: Settings) -> None:
+    if settings.hub.push_to_hub:
+        logger.warning("--push_to_hub has no effect: nothing is trained. See `hfgpt2 export`.")
+    inputs = load_inputs(settings)
+    with _joined(settings) as ranks:
+        results = evaluate_only(settings, inputs, ranks)
+    if ranks.is_first:
+        print_results(results, as_json=settings.run.json)
+        store_evaluation(settings, results)
+
+
+def _train(settings: Settings) -> None:
+    folder, is_first = settings.output_dir, launcher.place().rank == 0
+    overwrite = settings.run.overwrite_output_dir
+    with output_folder.claimed(folder, overwrite=overwrite) if is_first else nullcontext():
+        hub = None
+        if is_first and settings.hub.push_to_hub:
+            hub = Hub(settings.hub, folder, settings.model.token)
+            hub.check_access()
+        # Before the ranks meet, so that hours of tokenizing time nobody out.
+        inputs = load_inputs(settings)
+        try:
+            with _joined(settings) as ranks:
+                _run_or_report(settings, inputs, ranks, hub)
+        except Exception:
+            if hub:
+                hub.wait()  # a stopped run's checkpoint may still be on its way
+            raise
+        if hub:
+            logger.info("Pushed the model to %s.", hub.push_model(folder))
+
+
+def _run_or_report(settings: Settings, inputs: Inputs, ranks: Ranks, hub: Hub | None) -> None:
+    folder = settings.output_dir
+
+    def fetch_checkpoint() -> Path | None:
+        return hub.fetch_checkpoint(folder) if hub else None
+
+    start = ranks.on_first(
+        lambda: choose_start(settings, inputs.corpus, ranks.world_size, fetch_checkpoint)
+    )
+    if start.finished:
+        logger.info(
+            "This run is already finished, and its model is in %s. To train it again, add "
+            "--resume_from_checkpoint false.",
+            folder,
+        )
+        if ranks.is_first:
+            print_results(start.record["results"], as_json=settings.run.json)
+        return
+
+    on_checkpoint = hub.push_checkpoint if hub else lambda _: None
+    run = Run(settings, inputs, start, ranks, launcher.launch_time(), on_checkpoint)
+    results = run.train()
+    sample = _sample(settings, inputs, run, results)
+    if ranks.is_first:
+        _write_reports(folder, run, results)
+        print_results(results, as_json=settings.run.json, sample=sample)
+        logger.info("The model is in %s.", folder)
+
+
+def _sample(settings: Settings, inputs: Inputs, run: Run, results: Results) -> str | None:
+    is_sharded = settings.zero_stage == 3
+    if not settings.run.sample_tokens or not (run.ranks.is_first or is_sharded):
+        return None
+    generation = generate_text(
+        run.model,
+        inputs.tokenizer,
+        settings.run.prompt,
+        max_new_tokens=settings.run.sample_tokens,
+        seed=settings.trainer["seed"],
+        stop_at_end=False,
+        synced=is_sharded,
+    )
+    results["generation_latency_seconds"] = generation.seconds
+    results["generation_tokens_per_second"] = generation.new_tokens / generation.seconds
+    return settings.run.prompt + generation.text
+
+
+def _write_reports(folder: Path, run: Run, results: Results) -> None:
+    from hfgpt2.reports.charts import plot_run  # matplotlib would slow the start
+
+    record: dict[str, Any] = run.record | {"status": "finished", "results": results}
+    earlier, written = set(record["files"]), set(record.pop("model_files"))
+    if card.NAME in earlier:
+        card.write_card(folder, record)
+        written.add(card.NAME)
+    else:
+        logger.warning("%s is not ours, so it stays in place of a model card.", folder / card.NAME)
+    output_folder.remove_files(folder, earlier - written)
+    write_results(folder, results)
+    run.trainer.state.save_to_json(folder / output_folder.TRAINER_STATE)
+    plot_run(run.trainer.state.log_history, folder / output_folder.CHART)
+    # Last, since this is what says that the run is finished.
+    atomic.write_json(folder / output_folder.RECORD, record | {"files": sorted(written)})
+
+
+def _joined(settings: Settings) -> Any:
+    return joined(
+        settings.device_type,
+        use_deepspeed=settings.engine is not None,
+        backend=settings.trainer["ddp_backend"],
+        timeout_seconds=settings.trainer["ddp_timeout"],
+    )

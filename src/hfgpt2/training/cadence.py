@@ -1,0 +1,97 @@
+"""When a run logs, evaluates and saves.
+
+Trainer sees the data as one endless epoch, which lets a resumed run begin at any step. So epochs
+are counted here.
+"""
+
+import math
+import time
+from typing import Any
+
+from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hfgpt2.parallel.ranks import Ranks
+from hfgpt2.settings.run import SaveSettings
+from hfgpt2.training.run_state import RunState
+
+
+class Cadence(DefaultFlowCallback):
+    def __init__(
+        self, run: RunState, save: SaveSettings, steps_per_epoch: int | None, ranks: Ranks
+    ) -> None:
+        self._run, self._save, self._ranks = run, save, ranks
+        self._steps_per_epoch = steps_per_epoch
+        self._saved_at = time.monotonic()
+        self._save_steps = math.inf
+
+    def fit(self, args: TrainingArguments, state: TrainerState, planned_steps: int) -> None:
+        """Turn the cadences that are shares of the run into steps."""
+        state.compute_steps(args, planned_steps)
+        self._save_steps = self._steps_between_saves(planned_steps)
+
+    def saves_until(self, last_step: int) -> int:
+        """How many checkpoints are sure to come before the last step's."""
+        every = self._steps_between_saves(last_step)
+        return int((last_step - 1) // every - self._run.step // every)
+
+    @staticmethod
+    def metric_key(args: TrainingArguments) -> str:
+        return "eval_" + args.metric_for_best_model.removeprefix("eval_")
+
+    def epoch(self) -> float:
+        return self._run.step / (self._steps_per_epoch or self._run.planned_steps)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        state.epoch = self.epoch()
+        super().on_step_end(args, state, control)
+        is_last = control.should_training_stop
+        if is_last or state.epoch.is_integer():
+            super().on_epoch_end(args, state, control)
+        control.should_log |= is_last and args.logging_strategy != "no"
+        # The last step's checkpoint waits for the final evaluation to find the model sound.
+        control.should_save = self._is_save_due() and not is_last
+        self._run.evaluation_due = control.should_evaluate
+
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def on_evaluate(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        metrics: dict[str, float],
+        **kwargs: Any,
+    ) -> None:
+        run = self._run
+        was_due, run.evaluation_due = run.evaluation_due, False
+        if not was_due or not (
+            self._save.load_best_model_at_end or self._save.save_strategy == "best"
+        ):
+            return
+        key = self.metric_key(args)
+        sign = 1 if args.greater_is_better else -1
+        if run.best_evaluation is None or sign * metrics[key] > sign * run.best_evaluation[key]:
+            run.best_evaluation = run.last_evaluation
+            state.best_metric, state.best_global_step = metrics[key], run.step
+            control.should_save = True
+
+    def on_save(self, *args: Any, **kwargs: Any) -> None:
+        self._saved_at = time.monotonic()
+
+    def _steps_between_saves(self, planned_steps: int) -> float:
+        every = self._save.save_steps
+        if self._save.save_strategy == "steps":
+            return every if every >= 1 else math.ceil(every * planned_steps)
+        if self._save.save_strategy == "epoch" and self._steps_per_epoch:
+            return self._steps_per_epoch
+        return math.inf
+
+    def _is_save_due(self) -> bool:
+        if self._save.save_strategy != "time":
+            return self._run.step % self._save_steps == 0
+        # Ranks' clocks differ, and they must all save at one step.
+        (waited,) = self._ranks.max(time.monotonic() - self._saved_at)
+        return waited >= 60 * self._save.save_minutes

@@ -1,0 +1,65 @@
+"""What makes two commands the same run. Paths, cadences and kernels are no part of it."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from hfgpt2.data.corpus import Corpus
+from hfgpt2.settings.layers import show
+from hfgpt2.settings.model import full_name
+from hfgpt2.settings.resolve import Settings
+
+_FLAGS = """
+    model_type model_revision config_overrides max_positions add_tokens precision seed data_seed
+    learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim_args weight_decay
+    adam_beta1 adam_beta2 adam_epsilon max_grad_norm label_smoothing_factor neftune_noise_alpha
+    dataloader_drop_last train_sampling_strategy packing max_train_samples metric_for_best_model
+    greater_is_better""".split()  # noqa: SIM905
+_DATA = "the training data"
+_MODEL = "the starting model"
+_SAMPLED_BYTES = 2**20
+
+
+def identity(settings: Settings, corpus: Corpus) -> dict[str, Any]:
+    values, model = settings.by_flag(), settings.model
+    sources = [model.base_model, model.config_name and full_name(model.config_name)]
+    parts = {f"--{name}": values[name] for name in _FLAGS} | {
+        "--block_size": corpus.block_size,
+        "--optim": values["optim"].removesuffix("_fused"),
+        "the JSON's scheduler": settings.json_schedule,
+        # It decays biases and norms too, which Trainer's does not.
+        "the JSON's optimizer": settings.json_adam if values["weight_decay"] else None,
+        _MODEL: [_content(source) for source in sources if source],
+        _DATA: corpus.fingerprint,
+    }
+    return json.loads(json.dumps(parts))
+
+
+def changes(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """A part that the stored run does not know of is one that a later release added."""
+    descriptions = {
+        _DATA: "the training data, its held-out part or the tokenizer differs",
+        _MODEL: "the starting model differs",
+    }
+    return [
+        descriptions.get(name, f"{name} was {show(stored[name])}, now {show(value)}")
+        for name, value in current.items()
+        if stored.get(name, value) != value
+    ]
+
+
+def _content(name: str) -> str:
+    """A Hub name as it is. A local model by both ends of its files, which is quick at any size."""
+    path = Path(name)
+    if not path.exists():
+        return name
+    patterns = ("config.json", "model*.safetensors", "pytorch_model*.bin")
+    files = [path] if path.is_file() else sorted(f for p in patterns for f in path.glob(p))
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            digest.update(stream.read(_SAMPLED_BYTES))
+            stream.seek(max(0, file.stat().st_size - _SAMPLED_BYTES))
+            digest.update(stream.read())
+    return digest.hexdigest()

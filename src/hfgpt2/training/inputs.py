@@ -1,0 +1,88 @@
+"""The tokenizer, the model's config and the data: all that is read before the ranks meet."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from hfgpt2.data.corpus import Corpus, load_corpus
+from hfgpt2.data.order import BatchPlan
+from hfgpt2.data.tokenizer_training import train_tokenizer
+from hfgpt2.errors import UserError
+from hfgpt2.models.loading import load_config, load_tokenizer
+from hfgpt2.settings.resolve import SAMPLE_ORIGIN, Settings
+from hfgpt2.training.batching import Split
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tokenizer: PreTrainedTokenizerBase
+    config: PreTrainedConfig
+    corpus: Corpus
+
+
+def load_inputs(settings: Settings) -> Inputs:
+    model, data = settings.model, settings.data
+    if data.train_tokenizer:
+        if not model.from_scratch or model.tokenizer_name:
+            raise UserError(
+                "--train_tokenizer makes the vocabulary of a new model. Give --model_type gpt2, "
+                "and neither --model_name_or_path nor --tokenizer_name."
+            )
+        tokenizer = train_tokenizer(data, cache_dir=model.cache_dir, token=model.token)
+        tokenizer.add_tokens(list(model.add_tokens))
+    else:
+        tokenizer = load_tokenizer(model)
+    config = load_config(model, tokenizer)
+    positions = getattr(config, "max_position_embeddings", None)
+    if settings.origins.get("block_size") == SAMPLE_ORIGIN and positions and data.block_size:
+        data = dataclasses.replace(data, block_size=min(data.block_size, positions))
+    corpus = load_corpus(
+        data,
+        tokenizer,
+        max_positions=positions,
+        vocab_size=config.vocab_size,
+        seed=_data_seed(settings),
+        need_train=settings.trainer["do_train"],
+        need_validation=settings.trainer["do_eval"],
+        cache_dir=model.cache_dir,
+        token=model.token,
+    )
+    return Inputs(tokenizer, config, corpus)
+
+
+def asked_split(settings: Settings, world_size: int) -> Split:
+    trainer = settings.trainer
+    return Split(
+        trainer["per_device_train_batch_size"], trainer["gradient_accumulation_steps"], world_size
+    )
+
+
+def batch_plan(settings: Settings, split: Split, rank: int) -> BatchPlan:
+    return BatchPlan(
+        seed=_data_seed(settings),
+        micro_batch=split.micro_batch,
+        accumulation=split.accumulation,
+        rank=rank,
+        world_size=split.world_size,
+        shuffle=settings.trainer["train_sampling_strategy"] != "sequential",
+        drop_last=settings.trainer["dataloader_drop_last"],
+    )
+
+
+def step_limit(settings: Settings, corpus: Corpus, split: Split) -> int | None:
+    """The most steps that the flags allow; None where the time budget alone decides."""
+    trainer = settings.trainer
+    assert corpus.train is not None
+    per_epoch = corpus.train.steps_per_epoch(batch_plan(settings, split, rank=0))
+    if trainer["max_steps"] > 0:
+        return trainer["max_steps"]
+    if not per_epoch or (settings.run.time_budget and "num_train_epochs" not in settings.origins):
+        return None
+    return math.ceil(trainer["num_train_epochs"] * per_epoch)
+
+
+def _data_seed(settings: Settings) -> int:
+    seed = settings.trainer["data_seed"]
+    return settings.trainer["seed"] if seed is None else seed

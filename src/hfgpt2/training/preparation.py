@@ -1,0 +1,71 @@
+"""Load the model, choose its kernels, check them and apply them."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, set_seed
+
+from hfgpt2.models.fast_path import KernelChoice, apply_kernels, choose_kernels
+from hfgpt2.models.kernel_check import check_against_stock
+from hfgpt2.models.loading import load_model
+from hfgpt2.parallel.ranks import Ranks
+from hfgpt2.settings.hardware import DTYPES
+from hfgpt2.settings.resolve import Settings
+from hfgpt2.training.inputs import Inputs
+from hfgpt2.training.start import Start
+
+logger = logging.getLogger(__name__)
+
+
+def checked_kernels(
+    settings: Settings,
+    inputs: Inputs,
+    ranks: Ranks,
+    planned_tokens: int | None,
+    start: Start | None = None,
+) -> KernelChoice:
+    """Call before TrainingArguments, after which ZeRO-3 would shard the check's small model."""
+    where: dict[str, Any] = {"device": ranks.device, "dtype": DTYPES[settings.precision]}
+
+    def choose() -> KernelChoice:
+        if start and (earlier := _earlier_choice(settings, start)):
+            if earlier.usable_on(**where):
+                return earlier
+            logger.warning("the run's kernels do not work on this machine: choosing again.")
+        needs_logits = settings.trainer["label_smoothing_factor"] > 0
+        if needs_logits and settings.kernels.fused_kernels:
+            logger.warning("--label_smoothing_factor needs full logits: using the stock loss.")
+        return choose_kernels(
+            inputs.config,
+            settings.kernels,
+            fused_loss=not needs_logits,
+            planned_tokens=planned_tokens,
+            isolated=settings.data.packing == "isolated",
+            **where,
+        )
+
+    choice = ranks.on_first(choose)
+    check_against_stock(inputs.config, choice, **where)
+    return choice
+
+
+def _earlier_choice(settings: Settings, start: Start) -> KernelChoice | None:
+    """Some choices are measured, so only the stored one repeats a run bit for bit."""
+    asked = dataclasses.asdict(settings.kernels)
+    if start.state.kernels and asked.items() <= start.record["settings"].items():
+        return KernelChoice(**start.state.kernels)
+    return None
+
+
+def fast_model(
+    settings: Settings, inputs: Inputs, kernels: KernelChoice, checkpoint: Path | None = None
+) -> PreTrainedModel:
+    source = settings.model
+    if checkpoint:
+        source = dataclasses.replace(source, model_name_or_path=str(checkpoint), config_name=None)
+    set_seed(settings.trainer["seed"])
+    model = load_model(source, inputs.config, inputs.tokenizer)
+    apply_kernels(model, kernels)
+    return model

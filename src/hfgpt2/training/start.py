@@ -1,0 +1,164 @@
+"""Decide whether a command starts a run, continues one, or finds it finished."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hfgpt2.data.corpus import Corpus
+from hfgpt2.errors import UserError
+from hfgpt2.settings.resolve import Settings
+from hfgpt2.storage import manifest
+from hfgpt2.storage.record import read_record
+from hfgpt2.training import output_folder
+from hfgpt2.training.batching import Split
+from hfgpt2.training.clock import noted_seconds
+from hfgpt2.training.identity import changes, identity
+from hfgpt2.training.inputs import asked_split, step_limit
+from hfgpt2.training.run_state import RunState
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    identity: dict[str, Any]
+    split: Split
+    # The record of the run that is continued or finished; empty for a new run.
+    record: dict[str, Any] = field(default_factory=dict)
+    state: RunState = field(default_factory=RunState)
+    checkpoint: Path | None = None
+    finished: bool = False
+    replaces_run: bool = False
+    damaged: frozenset[Path] = frozenset()
+
+
+def choose_start(
+    settings: Settings,
+    corpus: Corpus,
+    world_size: int,
+    fetch_checkpoint: Callable[[], Path | None],
+) -> Start:
+    return _Chooser(settings, corpus, world_size).choose(fetch_checkpoint)
+
+
+class _Chooser:
+    def __init__(self, settings: Settings, corpus: Corpus, world_size: int) -> None:
+        self.settings, self.corpus, self.folder = settings, corpus, settings.output_dir
+        self.identity = identity(settings, corpus)
+        self.asked = asked_split(settings, world_size)
+        self.damaged: set[Path] = set()
+
+    def choose(self, fetch_checkpoint: Callable[[], Path | None]) -> Start:
+        if self.settings.save.restart:
+            return self._new_run()
+        record = read_record(self.folder)
+        if named := self.settings.save.named_checkpoint:
+            return self._from_named(Path(named).expanduser(), record)
+
+        has_model = record.get("status") == "finished" and (self.folder / "config.json").exists()
+        if has_model and (changed := self._changes(record)):
+            return self._replacing("a finished run", changed)
+        if has_model and not self._is_longer(record):
+            return Start(self.identity, self.asked, record, finished=True)
+
+        if checkpoint := self._newest_whole() or fetch_checkpoint():
+            if changed := self._changes(read_record(checkpoint)):
+                return self._replacing("an unfinished run", changed)
+            return self._continuing(checkpoint)
+        if has_model:
+            return self._replacing("a finished run", ["it has no checkpoint to go on from"])
+        if record and not self._changes(record):
+            logger.warning("%s has no whole checkpoint, so the run starts at step 0.", self.folder)
+            state = RunState(seconds_used=noted_seconds(self.folder))
+            return Start(self.identity, self.asked, state=state, damaged=frozenset(self.damaged))
+        return self._new_run()
+
+    def _from_named(self, checkpoint: Path, record: dict[str, Any]) -> Start:
+        flag = f"--resume_from_checkpoint {checkpoint}"
+        if not checkpoint.is_dir():
+            raise UserError(f"{flag}: no such folder. Leave the flag out to take the newest.")
+        if not output_folder.is_own_checkpoint(checkpoint):
+            raise UserError(
+                f"{flag}: this is not an hfgpt2 checkpoint. To train on from its weights, give it "
+                "(after `hfgpt2 export`, if DeepSpeed wrote it) as --model_name_or_path."
+            )
+        if problem := manifest.damage(checkpoint):
+            raise UserError(f"{flag}: {problem}. Name another checkpoint.")
+        if changed := self._changes(read_record(checkpoint)):
+            raise UserError(
+                f"{flag}: it was saved with other settings: {'; '.join(changed)}. Restore them, "
+                "or start a new run from its weights with --model_name_or_path."
+            )
+        is_inside = checkpoint.resolve().parent == self.folder.resolve()
+        if record and not is_inside and (changed := self._changes(record)):
+            self._replacing("a run", changed)
+            return self._continuing(checkpoint, replaces_run=True)
+        return self._continuing(checkpoint)
+
+    def _newest_whole(self) -> Path | None:
+        for checkpoint in output_folder.checkpoint_folders(self.folder).values():
+            if not (problem := manifest.damage(checkpoint)):
+                return checkpoint
+            logger.warning("skipping %s: %s.", checkpoint, problem)
+            self.damaged.add(checkpoint)
+        return None
+
+    def _continuing(self, checkpoint: Path, *, replaces_run: bool = False) -> Start:
+        record, state = read_record(checkpoint), RunState.read(checkpoint)
+        if not replaces_run:
+            state.seconds_used = max(state.seconds_used, noted_seconds(self.folder))
+        if state.best_step and manifest.damage(
+            best := output_folder.checkpoint_path(self.folder, state.best_step)
+        ):
+            logger.warning("the best checkpoint, %s, is gone: the next best replaces it.", best)
+            state.best_evaluation = None
+        split = self.asked.keeping(record["global_batch"])
+        logger.info("Resuming from %s.", checkpoint)
+        damaged = frozenset(self.damaged)
+        return Start(self.identity, split, record, state, checkpoint, False, replaces_run, damaged)
+
+    def _replacing(self, what: str, changed: list[str]) -> Start:
+        cause = f"{self.folder} holds {what} with other settings: {'; '.join(changed)}"
+        if not self.settings.run.overwrite_output_dir:
+            raise UserError(
+                f"{cause}. Restore them, choose another --output_dir, or add "
+                "--overwrite_output_dir to replace that run."
+            )
+        logger.warning("%s. --overwrite_output_dir replaces it.", cause)
+        return self._new_run()
+
+    def _new_run(self) -> Start:
+        base = Path(self.settings.model.base_model or "").resolve()
+        if base in (path.resolve() for path in output_folder.own_checkpoints(self.folder).values()):
+            raise UserError(
+                f"--model_name_or_path {base.name} is a checkpoint of the run that this one would "
+                "replace. Choose another --output_dir."
+            )
+        return Start(self.identity, self.asked, replaces_run=True)
+
+    def _changes(self, record: dict[str, Any]) -> list[str]:
+        changed = changes(record["identity"], self.identity)
+        was, now = record["global_batch"], self.asked.global_batch
+        # Another micro-batch or rank count is made up for. Another accumulation is meant.
+        accumulation = record["settings"]["gradient_accumulation_steps"]
+        if now != was and self.asked.accumulation != accumulation:
+            changed.append(f"the global batch was {was}, now {now}")
+        elif not changed:
+            limit, before = self._limit(record), record["step_limit"] or record["steps"]
+            if limit is not None and limit < before:
+                changed.append(f"the run was {before} steps long, now {limit}")
+        return changed
+
+    def _is_longer(self, record: dict[str, Any]) -> bool:
+        limit = self._limit(record) or math.inf
+        budget = self.settings.run.budget_seconds or math.inf
+        grew = limit > (record["step_limit"] or math.inf) or budget > (
+            record["budget_seconds"] or math.inf
+        )
+        return grew and limit > record["steps"]
+
+    def _limit(self, record: dict[str, Any]) -> int | None:
+        return step_limit(self.settings, self.corpus, Split(record["global_batch"], 1, 1))

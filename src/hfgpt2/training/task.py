@@ -1,0 +1,57 @@
+"""What is learned: the loss and the score of one micro-batch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+IGNORED = -100
+Batch = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class CausalLM:
+    """Next-token prediction. The loss is computed here or in our own kernel, because Trainer
+    divides GPT-2's by the count of labels rather than of targets, which is one fewer a row."""
+
+    fused_loss: bool
+    label_smoothing: float = 0.0
+
+    def loss(self, model: Any, batch: Batch, global_targets: int) -> torch.Tensor:
+        """This micro-batch's share of the mean loss over the global batch."""
+        if self.fused_loss:
+            return model(**batch, use_cache=False, num_items_in_batch=global_targets).loss
+        output, targets = _forward(model, batch), _targets(batch)
+        total = _summed_loss(output.logits, targets, self.label_smoothing)
+        if (balancing := getattr(output, "aux_loss", None)) is not None:
+            # A mixture of experts adds this to its own loss.
+            weight = getattr(model, "module", model).config.router_aux_loss_coef
+            total = total + weight * balancing * (targets != IGNORED).sum()
+        return total / global_targets
+
+    def score(self, model: Any, batch: Batch) -> torch.Tensor:
+        """The summed loss, the count of right guesses, and the count of targets."""
+        targets = _targets(batch)
+        if self.fused_loss:
+            output = model(**batch, use_cache=False, num_items_in_batch=1)
+            total, guesses = output.loss, output.predictions
+        else:
+            logits = _forward(model, batch).logits
+            total, guesses = _summed_loss(logits, targets, 0.0), logits.argmax(-1)
+        sums = (total, (guesses == targets).sum(), (targets != IGNORED).sum())
+        return torch.stack([value.double() for value in sums])
+
+
+def _forward(model: Any, batch: Batch) -> Any:
+    return model(**{key: value for key, value in batch.items() if key != "labels"}, use_cache=False)
+
+
+def _targets(batch: Batch) -> torch.Tensor:
+    return F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+
+
+def _summed_loss(logits: torch.Tensor, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
+    return F.cross_entropy(
+        logits.flatten(0, 1).float(), targets.flatten(), reduction="sum", label_smoothing=smoothing
+    )

@@ -1,0 +1,156 @@
+"""A run's float32 weights and optimizer state, whole and by name, however they are sharded.
+
+Storing them this way is what lets a run go on with any number of ranks, at any ZeRO stage.
+Under ZeRO every function here is a collective: all ranks call it, and exhaust its iterator.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from hfgpt2.compat import zero_state
+
+Named = Iterator[tuple[str, torch.Tensor]]
+
+
+class WholeTensors:
+    """Without ZeRO, the model's parameters are the master weights."""
+
+    def __init__(self, model: torch.nn.Module, optimizer: Any) -> None:
+        self.model = model
+        self.optimizer = optimizer
+
+    def weights(self) -> Named:
+        for name, parameter in self.model.named_parameters():
+            yield name, self._weight(parameter)
+        stored = self.model.state_dict().keys()
+        yield from ((name, value) for name, value in self.model.named_buffers() if name in stored)
+
+    @torch.no_grad()
+    def load_weights(self, stored: Mapping[str, torch.Tensor]) -> None:
+        for name, parameter in self.model.named_parameters():
+            self._set_weight(parameter, stored[name])
+
+    def optimizer_state(self) -> Named:
+        for name, parameter in self.model.named_parameters():
+            for key, value in self.optimizer.state.get(parameter, {}).items():
+                yield f"{name}/{key}", torch.as_tensor(value)
+
+    def load_optimizer_state(self, stored: Mapping[str, torch.Tensor]) -> None:
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        in_order = [p for group in self.optimizer.param_groups for p in group["params"]]
+        keys = _keys_by_parameter(stored)
+        state = {
+            index: {key: _as_state(stored[f"{names[p]}/{key}"], p) for key in keys[names[p]]}
+            for index, p in enumerate(in_order)
+            if names[p] in keys
+        }
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+
+    def _weight(self, parameter: torch.Tensor) -> torch.Tensor:
+        return parameter.detach()
+
+    def _set_weight(self, parameter: torch.Tensor, value: torch.Tensor) -> None:
+        parameter.copy_(value)
+
+
+class ZeroTensors(WholeTensors):
+    def optimizer_state(self) -> Named:
+        from deepspeed.utils import safe_get_full_optimizer_state
+
+        zero_state.link_state(self.optimizer)
+        flat = zero_state.flat_partitions(self.optimizer)[0]
+        example = self.optimizer.optimizer.state.get(flat, {})
+        for name, parameter in self.model.named_parameters():
+            for key in sorted(example):
+                value = torch.as_tensor(example[key])
+                whole = safe_get_full_optimizer_state(parameter, key) if value.dim() else value
+                yield f"{name}/{key}", whole
+
+    def load_optimizer_state(self, stored: Mapping[str, torch.Tensor]) -> None:
+        if not stored:
+            return
+        first, keys = next(iter(_keys_by_parameter(stored).items()))
+        counters = {key: value for key in keys if not (value := stored[f"{first}/{key}"]).dim()}
+        elementwise = [key for key in keys if key not in counters]
+        inner = self.optimizer.optimizer
+        for flat in zero_state.flat_partitions(self.optimizer):
+            counter_device = flat.device if inner.defaults.get("fused") else "cpu"
+            # Each partition counts for itself: a shared step would advance once for each of them.
+            inner.state[flat] = {key: torch.zeros_like(flat) for key in elementwise} | {
+                key: value.to(counter_device, copy=True) for key, value in counters.items()
+            }
+        zero_state.link_state(self.optimizer)
+        for name, parameter in self.model.named_parameters():
+            for key in elementwise:
+                _set_master(parameter, stored[f"{name}/{key}"], key)
+
+    def _weight(self, parameter: torch.Tensor) -> torch.Tensor:
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        return safe_get_full_fp32_param(parameter)
+
+    def _set_weight(self, parameter: torch.Tensor, value: torch.Tensor) -> None:
+        import deepspeed
+
+        _set_master(parameter, value)
+        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+            parameter.copy_(value)
+
+
+class UnroundedWeights:
+    """DeepSpeed rounds the model to 16 bits and then clones its master weights from that.
+    This holds the exact values across the engine's start, and puts them back."""
+
+    def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
+        self._exact = {
+            parameter: zero_state.narrow_shard(parameter, dtype)
+            if hasattr(parameter, "ds_id")
+            else parameter.data
+            for parameter in model.parameters()
+        }
+
+    def restore(self) -> None:
+        from deepspeed.utils import safe_set_full_fp32_param, safe_set_local_fp32_param
+
+        while self._exact:
+            parameter, exact = self._exact.popitem()
+            if hasattr(parameter, "ds_id"):
+                safe_set_local_fp32_param(parameter, exact)
+            else:
+                safe_set_full_fp32_param(parameter, exact)
+
+
+def _set_master(parameter: Any, whole: torch.Tensor, state_key: str | None = None) -> None:
+    from deepspeed import utils
+
+    if hasattr(parameter, "ds_id"):
+        # The `full` setters run off the end of a tensor whose size the ranks do not divide.
+        value = zero_state.own_shard(parameter, whole)
+        set_weight, set_state = (
+            utils.safe_set_local_fp32_param,
+            utils.safe_set_local_optimizer_state,
+        )
+    else:
+        value = whole
+        set_weight, set_state = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+    if state_key:
+        set_state(parameter, value, state_key)
+    else:
+        set_weight(parameter, value)
+
+
+def _keys_by_parameter(stored: Mapping[str, torch.Tensor]) -> dict[str, list[str]]:
+    keys = defaultdict(list)
+    for entry in stored:
+        name, _, key = entry.partition("/")
+        keys[name].append(key)
+    return keys
+
+
+def _as_state(value: torch.Tensor, parameter: torch.Tensor) -> Any:
+    if value.dim():
+        return value.to(parameter.device)
+    return value if value.is_floating_point() else value.item()

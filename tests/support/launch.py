@@ -1,0 +1,141 @@
+"""Run hfgpt2 in real processes.
+
+`start` and `run` fork each rank from a server that has already imported the libraries, which
+saves ten seconds a launch. `run_command` goes through a real launcher.
+"""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from tests.support.tiny import ROOT
+
+TIMEOUT_SECONDS = 300
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["tests.support.preload"])
+
+
+@dataclass
+class Outcome:
+    code: int
+    stdout: str
+    stderr: str
+
+    def ok(self):
+        assert self.code == 0, self.stderr
+        return self
+
+    def refused(self, *phrases):
+        """Exit 2, with one message that has these phrases, and no traceback."""
+        assert self.code == 2, self.stderr
+        assert "Traceback" not in self.stderr
+        assert self.stderr.count("hfgpt2: ") == 1, self.stderr
+        message = self.stderr.partition("hfgpt2: ")[2]
+        for phrase in phrases:
+            assert str(phrase) in message
+        return self
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank(words, environment, folder, cwd, before):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_APPEND), descriptor)
+    if before:
+        before()
+    from hfgpt2.cli import main
+
+    main(words)
+
+
+class Launch:
+    def __init__(self, words, ranks, env, cwd, before):
+        self._folder = tempfile.TemporaryDirectory()
+        for name in ("stdout", "stderr"):
+            Path(self._folder.name, name).touch()
+        shared = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        self.processes = []
+        for rank in range(ranks or 1):
+            place = {
+                "RANK": rank,
+                "LOCAL_RANK": rank,
+                "WORLD_SIZE": ranks,
+                "LOCAL_WORLD_SIZE": ranks,
+            }
+            own = group | {name: str(value) for name, value in place.items()} if ranks else {}
+            arguments = ([*map(str, words)], shared | own, self._folder.name, cwd or ROOT, before)
+            self.processes.append(_forks.Process(target=_rank, args=arguments))
+            self.processes[-1].start()
+
+    def read(self, name="stderr"):
+        return Path(self._folder.name, name).read_text()
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while not condition():
+            assert self.processes[0].is_alive() and time.monotonic() < deadline, self.read()
+            time.sleep(0.005)
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        return self.finish()
+
+    def finish(self):
+        """As a launcher does, end the other ranks once the first has ended badly."""
+        first = self.processes[0]
+        wait([first.sentinel], TIMEOUT_SECONDS)
+        for process in self.processes:
+            process.join(TIMEOUT_SECONDS if first.exitcode == 0 else 0.2)
+            process.kill()
+            process.join()
+        code = first.exitcode or max((p.exitcode for p in self.processes), key=abs)
+        with self._folder:
+            return Outcome(code, self.read("stdout"), self.read())
+
+
+def start(*words, ranks=None, env=None, cwd=None, before=None):
+    """`before` runs in each rank first: a module-level function, or a partial of one.
+    Variables that libraries read at import need `run_command` instead of `env`."""
+    return Launch(words, ranks, env, cwd, before)
+
+
+def run(*words, **options):
+    return start(*words, **options).finish()
+
+
+def command_environment(env=None):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return {**os.environ, "PATH": path, "OMP_NUM_THREADS": "1", **(env or {})}
+
+
+def run_command(*words, env=None, cwd=ROOT):
+    done = subprocess.run(
+        [*map(str, words)],
+        env=command_environment(env),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_SECONDS,
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
