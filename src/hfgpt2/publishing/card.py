@@ -16,23 +16,34 @@ ANY_MODEL = "FOLDER_OR_HUB_ID"
 _SETTINGS = (
     "model_type",
     "learning_rate",
-    "lr_scheduler_type",
     "warmup_steps",
     "optim",
     "weight_decay",
     "adam_beta1",
     "adam_beta2",
     "max_grad_norm",
-    "block_size",
-    "packing",
+    "max_train_samples",
+    "max_eval_samples",
     "max_positions",
     "config_overrides",
     "seed",
     "attention",
     "checkpointing",
 )
+_DATA = (
+    "dataset_config",
+    "train_documents",
+    "train_tokens",
+    "train_blocks",
+    "validation_documents",
+    "validation_tokens",
+    "validation_blocks",
+    "block_size",
+    "packing",
+)
 _RUN = {
     "global_batch": "Blocks per step",
+    "schedule": "Learning-rate schedule",
     "precision": "Precision",
     "zero_stage": "ZeRO stage",
     "world_size": "Processes",
@@ -75,7 +86,7 @@ def card_text(record: dict[str, Any], repo_id: str | None = None) -> str:
         f'generate = pipeline("text-generation", model="{repo_id or ANY_MODEL}")\n'
         'print(generate("Once upon a time", max_new_tokens=40)[0]["generated_text"])\n```',
         *_validation(_part(record, "results")),
-        *_table("Data", ["", "Count"], _counts(_part(record, "data"))),
+        *_table("Data", ["", "Value"], _data(_part(record, "data"))),
         *_table("Training", ["", "Value"], _training(record)),
         *_table("Libraries", ["", "Version"], [*map(list, _part(record, "libraries").items())]),
     ]
@@ -92,7 +103,7 @@ def _summary(record: dict[str, Any], base: str | None, dataset: str | None) -> s
     data = "local data"
     if dataset:
         data = f"[{_text(dataset)}](https://huggingface.co/datasets/{dataset})"
-    elif _part(record, "data").get("sample") is True:
+    elif _part(record, "data").get("source") == "sample":
         data = "its built-in sample, Python's reference documentation"
     summary = f"Trained with hfgpt2 from {origin}, on {data}."
     if record.get("status") != "finished":
@@ -121,17 +132,14 @@ def _validation(results: dict[str, Any]) -> list[str]:
     return _table("Validation", ["", *columns], rows)
 
 
-def _counts(data: dict[str, Any], prefix: str = "") -> list[list[Any]]:
-    rows = []
-    for key, value in data.items():
-        label = f"{prefix}{key}".replace("_", " ")
-        # A key that is no identifier may be a file's name, or a piece of the text.
-        if not key.isidentifier():
-            continue
-        if isinstance(value, dict):
-            rows += _counts(value, f"{label} ")
-        elif type(value) is int and value and re.search("documents|tokens|blocks", label):
-            rows.append([label.capitalize(), f"{value:,}"])
+def _data(data: dict[str, Any]) -> list[list[Any]]:
+    rows = [
+        [key.replace("_", " ").capitalize(), f"{value:,}" if isinstance(value, int) else value]
+        for key in _DATA
+        if (value := data.get(key))
+    ]
+    if data.get("held_out"):
+        rows.append(["Validation data", "held out from the training data"])
     return rows
 
 

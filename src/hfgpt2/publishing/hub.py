@@ -13,10 +13,10 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.publishing import card
-from hfgpt2.publishing.record import read_record
 from hfgpt2.publishing.uploader import Uploader
 from hfgpt2.settings.hub import HubSettings
 from hfgpt2.storage import atomic, manifest, shards
+from hfgpt2.storage.record import read_record
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 
 from hfgpt2.compat import zero_checkpoint
 from hfgpt2.errors import UserError
-from hfgpt2.publishing.record import read_record
 from hfgpt2.storage import manifest
+from hfgpt2.storage.record import read_record
 from hfgpt2.storage.shards import ShardReader
 
 log = logging.getLogger(__name__)
