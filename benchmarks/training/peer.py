@@ -1,0 +1,115 @@
+"""Train one case on a peer, and write the figures that `hfgpt2 train` writes.
+
+peer.py CASE INPUTS OUTPUT. It imports nothing from hfgpt2.
+"""
+
+import json
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from datasets import Dataset
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+CUDA = torch.cuda.is_available()
+ZERO2 = {
+    "zero_optimization": {"stage": 2},
+    "bf16": {"enabled": "auto"},
+    "gradient_clipping": "auto",
+    "gradient_accumulation_steps": "auto",
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+}
+
+
+class Meter(TrainerCallback):
+    def __init__(self):
+        self.log = []
+        self.start = None
+
+    def on_step_begin(self, *args, **kwargs):
+        if self.start is None:
+            # As in hfgpt2, count from the launcher, which is a rank's grandparent.
+            first = psutil.Process().parents()[1] if "RANK" in os.environ else psutil.Process()
+            self.startup_seconds = time.time() - first.create_time()
+            self.start = time.perf_counter()
+
+    def on_step_end(self, *args, **kwargs):
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        if CUDA:
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        seconds = time.perf_counter() - self.start
+        self.log.append({"train_seconds": seconds, "peak_memory_bytes": peak})
+
+
+def load(case: dict, inputs: Path):
+    """The stock model, and the token ids of every step."""
+    rates = dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], case["dropout"])
+    model = AutoModelForCausalLM.from_pretrained(inputs, attn_implementation="sdpa", **rates)
+    rows = (case["steps"] + 1) * case["batch"]
+    tokens = np.fromfile(inputs / "train.bin", np.uint16, rows * case["length"])
+    return model, np.resize(tokens, (rows, case["length"])).astype(np.int64)
+
+
+def build_trainer(case: dict, inputs: Path, output: Path) -> Trainer:
+    model, ids = load(case, inputs)
+    data = Dataset.from_dict({"input_ids": ids, "labels": ids})
+    tokenizer = AutoTokenizer.from_pretrained(inputs)
+    options = {
+        "output_dir": output,
+        "max_steps": case["steps"] + 1,
+        "per_device_train_batch_size": case["batch"],
+        "optim": "adamw_torch_fused",
+        "torch_compile": case["side"].endswith("_compiled"),
+        "use_cpu": not CUDA,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        # trl turns bf16 and checkpointing on by default, and compiling turns TF32 on.
+        "bf16": case["precision"] == "bf16",
+        "gradient_checkpointing": False,
+        "tf32": False,
+    }
+    if case["side"].startswith("trl"):
+        from trl import SFTConfig, SFTTrainer
+
+        config = SFTConfig(
+            **options, max_length=None, dataset_kwargs={"skip_prepare_dataset": True}
+        )
+        return SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer)
+    if case["side"] == "stock":
+        import deepspeed
+
+        # One rank has no use for this op. Building it would add minutes to stock's start-up.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        options["deepspeed"] = ZERO2
+    return Trainer(model, TrainingArguments(**options), train_dataset=data)
+
+
+def arguments() -> tuple[dict, Path, Path]:
+    case, inputs, output = sys.argv[-3:]  # the launcher puts --local_rank first
+    return json.loads(case), Path(inputs), Path(output)
+
+
+def train(trainer: Trainer, output: Path) -> None:
+    trainer.add_callback(meter := Meter())
+    trainer.train()
+    (output / "trainer_state.json").write_text(json.dumps({"log_history": meter.log}))
+    (output / "all_results.json").write_text(json.dumps({"startup_seconds": meter.startup_seconds}))
+
+
+if __name__ == "__main__":
+    case, inputs, output = arguments()
+    train(build_trainer(case, inputs, output), output)

@@ -1,0 +1,119 @@
+"""Run one case in a process of its own, and collect its figures."""
+
+import json
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, astuple
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+
+from .cases import LEVERS, OURS, Case
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+# A machine with no swap stalls for minutes before the kernel kills anything.
+MEMORY_FLOOR_BYTES = 400 * 2**20
+
+
+def describe_machine() -> dict:
+    output = subprocess.check_output([sys.executable, HERE / "machine.py"], text=True)
+    return json.loads(output.splitlines()[-1])
+
+
+def measure(case: Case, machine: dict, scratch: Path) -> dict:
+    if case.side == "onednn" and (machine["hardware"][:3], case.precision) != ("CPU", "fp32"):
+        return {"failure": "skipped: only for fp32 on a CPU"}
+    if case.side.startswith("trl") and not find_spec("trl"):
+        return {"failure": "skipped: trl is not installed"}
+    inputs = scratch / "-".join(map(str, astuple(case.shape)))
+    if not inputs.exists():
+        shape = json.dumps(asdict(case.shape))
+        subprocess.run([sys.executable, HERE / "inputs.py", shape, inputs], check=True)
+    output = Path(tempfile.mkdtemp(dir=scratch))
+    failure = run(command(case, inputs, output), scratch / "log.txt")
+    figures = {"failure": failure} if failure else read_figures(output)
+    shutil.rmtree(output)
+    return figures
+
+
+def command(case: Case, inputs: Path, output: Path) -> list[str]:
+    start = [sys.executable]
+    if case.side == "stock" or case.side in OURS:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        launcher = Path(sys.executable).with_name("deepspeed")
+        start = [launcher, "--num_gpus", 1, "--master_port", port]
+    if case.side in OURS:
+        rates = [f"{name}_pdrop={case.dropout}" for name in ("attn", "resid", "embd")]
+        flags = {
+            "deepspeed": ROOT / "ds_configs" / "zero2.json",
+            "model_name_or_path": inputs,
+            "train_file": inputs / "train.bin",
+            "output_dir": output,
+            "config_overrides": ",".join(rates),
+            "precision": case.precision,
+            "block_size": case.length,
+            "per_device_train_batch_size": case.batch,
+            "gradient_accumulation_steps": 1,
+            "max_steps": case.steps + 1,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "sample_tokens": 0,
+        }
+        words = [word for name, value in flags.items() for word in (f"--{name}", value)]
+        rest = [ROOT / "run_clm.py", "--do_train", *words, *OURS[case.side]]
+    else:
+        script = "lever.py" if case.side in LEVERS else "peer.py"
+        rest = [HERE / script, json.dumps(asdict(case)), inputs, output]
+    return [str(word) for word in start + rest]
+
+
+def run(words: list[str], log: Path) -> str | None:
+    """Return why the command failed, if it did."""
+    with log.open("w") as stream:
+        process = psutil.Popen(words, stdout=stream, stderr=stream)
+    try:
+        while process.poll() is None:
+            if psutil.virtual_memory().available < MEMORY_FLOOR_BYTES:
+                return "out of memory"
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.25)
+    finally:
+        if process.poll() is None:
+            # The launcher's ranks outlive it unless they are ended one by one.
+            family = [*process.children(recursive=True), process]
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+            psutil.wait_procs(family, timeout=10)
+    if process.returncode == 0:
+        return None
+    text = log.read_text(errors="replace")
+    print(text[-3000:], file=sys.stderr)
+    if re.search(r"out of memory|can't allocate memory", text, re.IGNORECASE):
+        return "out of memory"
+    # The launcher passes a rank's -9 on as its own exit code.
+    if process.returncode % 256 == -9 % 256:
+        return "killed, probably for memory"
+    return f"failed with exit code {process.returncode}"
+
+
+def read_figures(output: Path) -> dict:
+    history = json.loads((output / "trainer_state.json").read_text())["log_history"]
+    steps = [entry for entry in history if "train_seconds" in entry and "train_loss" not in entry]
+    ends = [0, *(entry["train_seconds"] for entry in steps)]
+    first, *timed = (end - start for start, end in pairwise(ends))
+    return {
+        "startup_seconds": json.loads((output / "all_results.json").read_text())["startup_seconds"],
+        "first_step_seconds": first,
+        "step_seconds": timed,
+        "peak_memory_bytes": steps[-1]["peak_memory_bytes"],
+    }
