@@ -96,15 +96,17 @@ def _read_zero(tag: Path, models: list[dict[str, Any]]) -> Iterator[tuple[str, t
             f"{tag}: {count} ranks saved it, but it has {len(ranks)} *_optim_states.pt. Copy the "
             "files of all nodes into this folder."
         )
-    model, is_stage_3 = models[0], "fp32_flat_groups" in ranks[0]
-    for name in model["buffer_names"]:
-        if name in model["module"]:
-            yield name, model["module"][name]
+    model, groups = models[0], models[0]["param_shapes"]
+    if "fp32_flat_groups" not in ranks[0]:
+        elsewhere = {*model.get("shared_params", ()), *(name for group in groups for name in group)}
+        yield from (item for item in model["module"].items() if item[0] not in elsewhere)
+        yield from _join_stage_2(groups, ranks)
+        return
+    yield from (item for item in model["module"].items() if item[0] in model["buffer_names"])
     for name, shape in (model.get("frozen_param_shapes") or {}).items():
-        holders = models if is_stage_3 else [model]
-        pieces = [holder["frozen_param_fragments"][name].flatten() for holder in holders]
+        pieces = [rank["frozen_param_fragments"][name].flatten() for rank in models]
         yield name, _span(pieces, 0, math.prod(shape)).view(shape)
-    yield from (_join_stage_3 if is_stage_3 else _join_stage_2)(model["param_shapes"], ranks)
+    yield from _join_stage_3(groups, ranks)
 
 
 def _join_stage_2(

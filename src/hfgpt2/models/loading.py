@@ -42,20 +42,13 @@ _SHAPE = (
 
 def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     source = Source.named_by(settings, "tokenizer_name", "model_name_or_path")
-    if source is None:
-        source = Source.named_by(settings, "config_name")
-        if source is None or not _brings_tokenizer(source):
-            log.info("No tokenizer is named, so this run uses GPT-2's (see --tokenizer_name).")
-            source = Source("--tokenizer_name", GPT2, ModelSettings(cache_dir=settings.cache_dir))
-    missing = UserError(f"{source}: it has no tokenizer. Name one with --tokenizer_name.")
-    if Path(source.name).is_dir() and not _brings_tokenizer(source):
-        if source.flag == "--model_name_or_path":
-            source.load(AutoConfig, "config")  # If that is missing too, it is the better message.
-        raise missing
-    tokenizer = source.load(AutoTokenizer, "tokenizer")
-    # Given only a config, Transformers makes a tokenizer that turns any text into nothing.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise missing
+    tokenizer = _tokenizer_in(source or Source.named_by(settings, "config_name"))
+    if tokenizer is None and source is None:
+        log.info("No tokenizer is named, so this run uses GPT-2's (see --tokenizer_name).")
+        source = Source("--tokenizer_name", GPT2, ModelSettings(cache_dir=settings.cache_dir))
+        tokenizer = _tokenizer_in(source)
+    if tokenizer is None:
+        raise UserError(f"{source}: it has no tokenizer. Name one with --tokenizer_name.")
     if not settings.use_fast_tokenizer:
         log.info("--use_fast_tokenizer false has no effect: the slow tokenizers are gone.")
     if settings.add_tokens:
@@ -71,11 +64,18 @@ def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _brings_tokenizer(source: Source) -> bool:
+def _tokenizer_in(source: Source | None) -> PreTrainedTokenizerBase | None:
+    if source is None:
+        return None
     path = Path(source.name)
-    if not path.exists():
-        return True  # A Hub repo.
-    return any(any(path.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model"))
+    is_bare = not any(any(path.glob(name)) for name in ("tokenizer*", "vocab.*", "*.model"))
+    if is_bare and (path.is_dir() or (path.is_file() and source.flag == "--config_name")):
+        if source.flag == "--model_name_or_path":
+            source.load(AutoConfig, "config")  # If that is missing too, it is the better message.
+        return None
+    tokenizer = source.load(AutoTokenizer, "tokenizer")
+    # Given only a config, Transformers makes a tokenizer that turns any text into nothing.
+    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) else None
 
 
 def load_config(settings: ModelSettings, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:

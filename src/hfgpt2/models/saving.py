@@ -10,6 +10,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from hfgpt2.compat.rust_errors import os_errors
 from hfgpt2.errors import UserError
 from hfgpt2.models.sources import quiet
 from hfgpt2.storage import atomic, shards
@@ -37,7 +38,8 @@ def save_model(
         if generation_config is not None:
             # Its save_pretrained refuses sampling values that many published models carry.
             generation_config.to_json_file(staged / "generation_config.json")
-        tokenizer.save_pretrained(staged)
+        with os_errors(folder):
+            tokenizer.save_pretrained(staged)
         atomic.sync_tree(staged)
         return _move_in(staged, folder)
 

@@ -85,7 +85,7 @@ def card_text(record: dict[str, Any], repo_id: str | None = None) -> str:
         "```python\nfrom transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", model="{repo_id or ANY_MODEL}")\n'
         'print(generate("Once upon a time", max_new_tokens=40)[0]["generated_text"])\n```',
-        *_validation(_part(record, "results")),
+        *_validation(_results(record)),
         *_table("Data", ["", "Value"], _data(_part(record, "data"))),
         *_table("Training", ["", "Value"], _training(record)),
         *_table("Libraries", ["", "Version"], [*map(list, _part(record, "libraries").items())]),
@@ -107,7 +107,8 @@ def _summary(record: dict[str, Any], base: str | None, dataset: str | None) -> s
         data = "its built-in sample, Python's reference documentation"
     summary = f"Trained with hfgpt2 from {origin}, on {data}."
     if record.get("status") != "finished":
-        summary += " These weights are from a checkpoint, saved before the run had finished."
+        step = f" at step {steps}" if (steps := _figure(record.get("steps"), ",")) else ""
+        summary += f" These weights are from a checkpoint, saved{step} before the run had finished."
     return summary
 
 
@@ -144,7 +145,7 @@ def _data(data: dict[str, Any]) -> list[list[Any]]:
 
 
 def _training(record: dict[str, Any]) -> list[list[Any]]:
-    results, settings = _part(record, "results"), _part(record, "settings")
+    results, settings = _results(record), _part(record, "settings")
     rows = [
         *(
             [label, _figure(results.get(key), form)]
@@ -161,6 +162,11 @@ def _table(title: str, header: list[str], rows: list[list[Any]]) -> list[str]:
         return []
     lines = [header, ["---"] * len(header), *([_text(cell) for cell in row] for row in rows)]
     return [f"## {title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+
+
+def _results(record: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's record may hold results, but none that were measured on its weights."""
+    return _part(record, "results") if record.get("status") == "finished" else {}
 
 
 def _part(record: dict[str, Any], key: str) -> dict[str, Any]:

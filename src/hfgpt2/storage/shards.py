@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 
+from hfgpt2.compat.rust_errors import os_errors
 from hfgpt2.storage import atomic
 
 SHARD_BYTES = 256 * 2**20
@@ -79,12 +80,8 @@ def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
     # safetensors writes files that only their owner can read. This one gets the usual mode.
     path.touch()
     mode = path.stat().st_mode
-    try:
+    with os_errors(path.parent):
         save_file(tensors, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        if match := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(match[1]), os.strerror(int(match[1])), str(path.parent)) from error
-        raise
     path.chmod(mode)
 
 

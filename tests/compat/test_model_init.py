@@ -1,0 +1,14 @@
+import inspect
+
+from transformers import PreTrainedModel
+from transformers.integrations import deepspeed
+
+
+def test_the_private_initializer_is_where_it_was():
+    assert list(inspect.signature(PreTrainedModel._init_weights).parameters) == ["self", "module"]
+
+
+def test_transformers_still_initializes_and_casts_differently_under_zero3():
+    assert "get_rank() == 0" in inspect.getsource(deepspeed.initialize_weights_zero3)
+    contexts = inspect.getsource(PreTrainedModel.get_init_context)
+    assert "zero.Init(config_dict_or_path=deepspeed_config())" in contexts
