@@ -158,6 +158,8 @@ def test_a_bare_config_gets_gpt2s_tokenizer_and_says_so(hub, model_dir, tmp_path
         model, tokenizer, _ = load(config_name=str(tmp_path / "small.json"))
     assert (len(tokenizer), model.config.n_embd) == (tiny.VOCAB, 32)
     assert "GPT-2's" in caplog.text
+    hub.repos["tester/bare"] = Repo(branches={"main": {"config.json": files["config.json"]}})
+    assert len(load(config_name="tester/bare")[1]) == tiny.VOCAB
 
 
 def test_another_causal_model_loads_and_grows(copied):

@@ -67,13 +67,15 @@ def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
 def _tokenizer_in(source: Source | None) -> PreTrainedTokenizerBase | None:
     if source is None:
         return None
+    # AutoTokenizer would swallow a failure to read the config, which is the better message.
+    options = (
+        {} if source.flag == "--tokenizer_name" else {"config": source.load(AutoConfig, "config")}
+    )
     path = Path(source.name)
     is_bare = not any(any(path.glob(name)) for name in ("tokenizer*", "vocab.*", "*.model"))
     if is_bare and (path.is_dir() or (path.is_file() and source.flag == "--config_name")):
-        if source.flag == "--model_name_or_path":
-            source.load(AutoConfig, "config")  # If that is missing too, it is the better message.
         return None
-    tokenizer = source.load(AutoTokenizer, "tokenizer")
+    tokenizer = source.load(AutoTokenizer, "tokenizer", **options)
     # Given only a config, Transformers makes a tokenizer that turns any text into nothing.
     return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) else None
 
