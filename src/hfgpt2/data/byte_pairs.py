@@ -1,6 +1,6 @@
 """GPT-2's kind of tokenizer run by tiktoken, wherever that provably gives the same ids."""
 
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -108,7 +108,8 @@ def _added_tokens(tokens: list[dict[str, Any]]) -> dict[str, int]:
     added = {token["content"]: token["id"] for token in tokens}
     beginnings = {text[:size] for text in added for size in range(1, len(text))}
     endings = {text[size:] for text in added for size in range(1, len(text))}
-    if beginnings & endings or any(a != b and a in b for a, b in product(added, repeat=2)):
+    listed = "\n".join(added)
+    if beginnings & endings or any(listed.count(text) > 1 for text in added):
         raise NotEquivalent("added tokens overlap")
     return added
 

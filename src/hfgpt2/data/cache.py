@@ -28,7 +28,7 @@ def digest(*values: Any) -> str:
 
 
 def file_digest(file: Any) -> str:
-    return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def has_several_ranks() -> bool:
@@ -89,7 +89,7 @@ def require_space(folder: Path, needed_bytes: float) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed_bytes:
         raise UserError(
-            f"{folder}: the tokens need about {needed_bytes / 1e6:,.0f} MB, and {free / 1e6:,.0f} "
+            f"{folder}: the data needs about {needed_bytes / 1e6:,.0f} MB, and {free / 1e6:,.0f} "
             "MB are free. Make room, or choose another disk (--cache_dir in train, --output_dir "
             "in prepare)."
         )

@@ -116,7 +116,7 @@ def load_corpus(
     vocabulary = encoder.vocabulary_fingerprint(encoder.size)
     return Corpus(
         train if need_train else None,
-        validation and blocks_of("validation", validation, settings.max_eval_samples),
+        blocks_of("validation", validation, settings.max_eval_samples) if validation else None,
         block_size,
         digest(content, vocabulary, block_size, settings.packing, settings.max_train_samples),
         description,

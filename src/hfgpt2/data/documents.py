@@ -1,11 +1,9 @@
 """Sources become documents, and documents become pieces small enough to tokenize."""
 
-import lzma
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from itertools import islice
 from typing import BinaryIO, TextIO
 
 from hfgpt2.data.encoder import Encoder, Piece
@@ -17,8 +15,8 @@ from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 
 PIECE_CHARACTERS = 1 << 17
-_CONTEXT = 256  # characters on each side of a cut that are tokenized to check it
-_TRIES = 24
+_TRIES = 8
+_LONGEST_OVERLAP = 8
 _MARKER = re.compile(r"<\|[^\s|<>]{1,40}\|>")
 _WORD_END = re.compile(r"(?<=\S)(?=\s)|(?<=[^\W\d_])(?=[^\w|])")  # never inside a marker
 
@@ -41,18 +39,14 @@ class Reader:
         return self.settings.line_by_line if source.kind == "text" else source.kind != "fasta"
 
     def fragments(self, source: Source) -> Iterator[Fragment]:
-        try:
-            yield from self._read(source)
-        except UnicodeError as error:
-            raise UserError(
-                f"{source.name}: it is not {self.settings.encoding} text ({error}). Name its "
-                "encoding with --encoding, such as cp1252, gb18030 or utf-16."
-            ) from error
-        except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
-            raise UserError(
-                f"{source.name}: it is cut off, damaged or not what its ending says ({error}). "
-                "Copy it again, or rename it."
-            ) from error
+        with source.reading():
+            try:
+                yield from self._read(source)
+            except UnicodeError as error:
+                raise UserError(
+                    f"{source.name}: it is not {self.settings.encoding} text ({error}). Name its "
+                    "encoding with --encoding, such as cp1252, gb18030 or utf-16."
+                ) from error
         self._raw = None
         self._finished_bytes += source.size
 
@@ -109,13 +103,13 @@ def read_pieces(
     for fragment, ends in reader.fragments(source):
         parts.append(fragment)
         length += len(fragment)
-        if not ends and length < limit + 2 * _CONTEXT:
+        if not ends and length < limit + 2 * encoder.reach:
             continue
         text, start = "".join(parts), 0
         if ends and end_of_text:
             text = _without_end(text, end_of_text)
-        while len(text) - start >= limit + 2 * _CONTEXT:
-            cut = _find_cut(encoder, overlap, text[start : start + limit + 2 * _CONTEXT])
+        while len(text) - start >= limit + 2 * encoder.reach:
+            cut = _find_cut(encoder, overlap, text[start : start + limit + 2 * encoder.reach])
             if cut is None:
                 limit *= 2
                 continue
@@ -134,7 +128,7 @@ def read_pieces(
 
 
 def _without_end(text: str, end_of_text: str) -> str:
-    while text[-_CONTEXT:].rstrip().endswith(end_of_text):
+    while text.rstrip().endswith(end_of_text):
         text = text[: text.rindex(end_of_text)]
     return text
 
@@ -142,20 +136,27 @@ def _without_end(text: str, end_of_text: str) -> str:
 def _find_cut(encoder: Encoder, overlap: str, text: str) -> tuple[int, str] | None:
     """A place near the end where the tokenizer itself gives the same ids cut as whole, and the
     overlap that the next piece needs for that: some tokenizers treat a text's start specially."""
-    last = len(text) - _CONTEXT
-    word_ends = _WORD_END.finditer(text, max(last - 8 * _CONTEXT, 1), last)
-    between_words = ((end.start(), False) for end in islice(word_ends, _TRIES))
-    anywhere = ((cut, True) for cut in range(last, last - _TRIES, -1))
-    for cut, in_word in chain(between_words, anywhere):
-        near, right = text[max(cut - _CONTEXT, 0) : cut], text[cut : cut + _CONTEXT]
+    reach = encoder.reach
+    for cut, in_word in _candidates(encoder, overlap, text):
+        near, right = text[max(cut - reach, 0) : cut], text[cut : cut + reach]
         # Inside a word, such as a genome, the merges may depend on all that came before.
         left = overlap + text[:cut] if in_word else near
         encode = encoder.encode_text if in_word else encoder.reference
-        before, whole = list(encode(left)), list(encode(left + right))
+        before, whole = encode(left), encode(left + right)
         if whole[: len(before)] != before:
             continue
-        for lead in ("", near[-16:]):
+        for size in range(_LONGEST_OVERLAP + 1):
+            lead = near[len(near) - size :]
             after = encoder.reference(lead + right)[len(encoder.reference(lead)) if lead else 0 :]
             if before + after == whole:
                 return cut, lead
     return None
+
+
+def _candidates(encoder: Encoder, overlap: str, text: str) -> Iterator[tuple[int, bool]]:
+    """Places to cut, and whether each may be inside a word."""
+    last = len(text) - encoder.reach
+    word_ends = _WORD_END.finditer(text, max(last - 4 * encoder.reach, 1), last)
+    yield from ((end.start(), False) for end in islice(word_ends, _TRIES))
+    starts = (start - len(overlap) for start in reversed(encoder.token_starts(overlap + text)))
+    yield from islice(((cut, True) for cut in starts if 0 < cut <= last), _TRIES)

@@ -64,6 +64,17 @@ class Encoder:
                 tokens[id_] = token
         return xxhash.xxh3_128_hexdigest(json.dumps(tokens).encode())
 
+    @cached_property
+    def reach(self) -> int:
+        """How many characters on each side of a place can bear on the tokens there."""
+        return max(256, 4 * max(map(len, self.vocabulary)))
+
+    def token_starts(self, text: str) -> Sequence[int]:
+        """Where the tokens begin or, if the tokenizer cannot tell, might."""
+        if self._backend is None:
+            return range(len(text))
+        return [start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets]
+
     def expect(self, characters: int) -> None:
         """Set up the faster tokenizer, if there is enough text to pay for that."""
         if self._fast_tried or characters < _SET_UP_PAYS_FROM_CHARACTERS:

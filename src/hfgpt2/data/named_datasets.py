@@ -3,6 +3,8 @@ others, so that no second copy of the text is stored."""
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -36,23 +38,33 @@ class HubFile(Source):
     def open(self) -> BinaryIO:
         from huggingface_hub import HfFileSystem, hf_hub_download
 
-        try:
-            if self.streamed:
-                url = f"datasets/{self.repo}@{self.revision}/{self.path}"
-                return HfFileSystem(token=self.token).open(url, "rb")
-            path = hf_hub_download(
-                self.repo,
-                self.path,
-                repo_type="dataset",
-                revision=self.revision,
-                cache_dir=self.cache_dir,
-                token=self.token,
-            )
-        except OSError as error:
-            raise RunError(
-                f"{self.name}: the download failed ({error}). Run the same command to continue."
-            ) from error
+        if self.streamed:
+            url = f"datasets/{self.repo}@{self.revision}/{self.path}"
+            return HfFileSystem(token=self.token).open(url, "rb")
+        path = hf_hub_download(self.repo, self.path, token=self.token, **self._where())
         return Path(path).open("rb")
+
+    def _where(self) -> dict[str, Any]:
+        return {"repo_type": "dataset", "revision": self.revision, "cache_dir": self.cache_dir}
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError:
+            raise
+        except Exception as error:  # The HTTP client's errors share no base that we can import.
+            raise RunError(
+                f"{self.name}: reading it from the Hub failed ({error}). Run the same command "
+                "again to continue."
+            ) from error
+
+    def download_folder(self) -> Path | None:
+        from huggingface_hub import constants, try_to_load_from_cache
+
+        if self.streamed or try_to_load_from_cache(self.repo, self.path, **self._where()):
+            return None
+        return Path(self.cache_dir or constants.HF_HUB_CACHE).expanduser()
 
     def digest(self, cache: Cache) -> str:
         return self.blob
@@ -74,7 +86,11 @@ def find_splits(
     if repo := hub_id(settings.dataset_name):
         if repo != settings.dataset_name:
             logger.info("--dataset_name %s is now %s.", settings.dataset_name, repo)
-        access = {"streamed": settings.streaming, "cache_dir": cache_dir, "token": token}
+        access: dict[str, Any] = {
+            "streamed": settings.streaming,
+            "cache_dir": cache_dir,
+            "token": token,
+        }
         splits = {
             split: [_hub_file(repo, **file | access) for file in files]
             for split, files in _hub_listing(repo, settings, cache, token).items()
@@ -151,7 +167,8 @@ def _hub_listing(
     hub = HfFileSystem(token=token)
 
     def describe(url: str) -> dict[str, Any]:
-        place, info = hub.resolve_path(url), hub.info(url)
+        place: Any = hub.resolve_path(url)
+        info = hub.info(url)
         details = {"size": info["size"], "blob": info["blob_id"]}
         return {"path": place.path_in_repo, "revision": place.revision, **details}
 

@@ -3,12 +3,14 @@
 import glob
 import json
 import logging
+import lzma
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -59,6 +61,21 @@ class Source:
 
     def open(self) -> BinaryIO:
         return Path(self.path).open("rb")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Gives a failure to read this source its message."""
+        try:
+            yield
+        except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+            raise UserError(
+                f"{self.name}: it is cut off, damaged or not what its ending says ({error}). "
+                "Copy it again, or rename it."
+            ) from error
+
+    def download_folder(self) -> Path | None:
+        """Where reading it would first store a copy."""
+        return None
 
     def digest(self, cache: Cache) -> str:
         """A hash of the content. That of a large file is remembered until the file is touched."""

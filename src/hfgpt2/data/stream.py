@@ -87,7 +87,7 @@ class Stream(TrainData):
         pieces = [piece for _, piece in head[:taken]]
         documents = sum(piece.ends for piece in pieces[:-1]) + 1
         tokens = self._encode(pieces)
-        return Split(tokens, documents, digest([piece.text for piece in pieces]))
+        return Split(tokens, documents, digest(pieces, self._encoder.fingerprint))
 
     def steps_per_epoch(self, plan: BatchPlan) -> None:
         return None

@@ -19,7 +19,9 @@ _NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 
 
 def matching(columns: Sequence[str], wanted: str | None) -> list[int]:
-    wanted = wanted or "text"
+    if not wanted:  # UER-py's text_a is the text, unless it is one of a pair
+        is_pair = matching(columns, "text_b")
+        return matching(columns, "text") or ([] if is_pair else matching(columns, "text_a"))
     exact = [index for index, name in enumerate(columns) if name == wanted]
     folded = wanted.strip().casefold()
     return exact or [i for i, name in enumerate(columns) if name.strip().casefold() == folded]

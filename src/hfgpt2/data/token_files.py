@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -152,17 +151,13 @@ def _unpacked(source: Source, cache: Cache) -> Path:
     with cache.entry(f"unpacked-{source.digest(cache)}.npy") as path:
         if path.exists():
             return path
-        try:
-            with source.open() as raw, decompressed(raw, source.compression) as packed:
-                if packed.peek(6)[:6] != np.lib.format.MAGIC_PREFIX:
-                    raise UserError(
-                        f"{source.name}: it holds no .npy array. If it is an archive, unpack it "
-                        "and name the folder."
-                    )
-                with writing_whole(path) as file:
-                    shutil.copyfileobj(packed, file)
-        except (OSError, EOFError, zlib.error) as error:
-            raise UserError(
-                f"{source.name}: it is cut off or damaged ({error}). Copy it again."
-            ) from error
+        with source.reading(), source.open() as raw:
+            packed = decompressed(raw, source.compression)
+            if packed.peek(6)[:6] != np.lib.format.MAGIC_PREFIX:
+                raise UserError(
+                    f"{source.name}: it holds no .npy array. If it is an archive, unpack it and "
+                    "name the folder."
+                )
+            with writing_whole(path) as file:
+                shutil.copyfileobj(packed, file)
     return path

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import time
 from collections import Counter, deque
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from tqdm import tqdm
 
 from hfgpt2.data.cache import (
@@ -82,8 +82,7 @@ def encode_chunks(
 
 
 def _usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
@@ -167,7 +166,9 @@ def _write_tokens(
             logger.info("Continuing after %s tokens.", f"{done_bytes // encoder.dtype.itemsize:,}")
     if not done_chunks:
         marker.unlink(missing_ok=True)
-    require_space(path.parent, estimated_tokens(sources) * encoder.dtype.itemsize - done_bytes)
+    _check_space(
+        sources, path.parent, estimated_tokens(sources) * encoder.dtype.itemsize - done_bytes
+    )
     _check_beginnings(sources[1:], settings, encoder)
 
     total_bytes = sum(source.size for source in sources)
@@ -201,6 +202,17 @@ def _write_tokens(
     partial.replace(path)
     marker.unlink(missing_ok=True)
     return reader.tally
+
+
+def _check_space(sources: Sequence[Source], folder: Path, token_bytes: float) -> None:
+    needs = {folder: token_bytes}
+    for source in sources:
+        if downloads := source.download_folder():
+            downloads.mkdir(parents=True, exist_ok=True)
+            disk = folder if downloads.stat().st_dev == folder.stat().st_dev else downloads
+            needs[disk] = needs.get(disk, 0) + source.size
+    for disk, needed_bytes in needs.items():
+        require_space(disk, needed_bytes)
 
 
 def _check_beginnings(sources: Sequence[Source], settings: DataSettings, encoder: Encoder) -> None:

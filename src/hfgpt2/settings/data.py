@@ -6,9 +6,6 @@ from typing import Literal
 from hfgpt2.errors import UserError
 from hfgpt2.settings.fields import flag
 
-InputFormat = Literal["auto", "text", "csv", "json", "fasta"]
-Packing = Literal["concatenate", "isolated"]
-
 _MINIMA = {
     "block_size": 3,
     "max_train_samples": 1,
@@ -29,7 +26,9 @@ class DataSettings:
     dataset_config_name: str | None = flag(None, "the data set's configuration")
     streaming: bool = flag(False, "tokenize while training, with no full download")
     block_size: int | None = flag(None, "tokens in a sequence; by default 1024, if the model can")
-    packing: Packing = flag("concatenate", "isolated packs whole documents, hidden from each other")
+    packing: Literal["concatenate", "isolated"] = flag(
+        "concatenate", "isolated packs whole documents, hidden from each other"
+    )
     validation_split_percentage: float | None = flag(
         None, "the share to hold out; by default 5, up to about 4 million tokens"
     )
@@ -39,7 +38,9 @@ class DataSettings:
     line_by_line: bool = flag(False, "each line of a text file is a document")
     keep_linebreaks: bool = flag(True, "keep the line breaks of a text file")
     encoding: str = flag("utf-8", "the encoding of text, CSV, JSON and FASTA files")
-    input_format: InputFormat = flag("auto", "the format of stdin, or of files with other endings")
+    input_format: Literal["auto", "text", "csv", "json", "fasta"] = flag(
+        "auto", "the format of stdin, or of files with other endings"
+    )
     row_length: int | None = flag(None, "tokens in a row of a .map file; by default 2048 or 2049")
     train_tokenizer: int | None = flag(None, "learn a byte-level BPE with this vocabulary size")
     preprocessing_num_workers: int | None = flag(None, "tokenizing threads; by default, all cores")
