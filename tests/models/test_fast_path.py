@@ -11,6 +11,7 @@ import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 
 from hfgpt2.errors import UserError
+from hfgpt2.kernels.matmul import can_run
 from hfgpt2.models import fast_forward
 from hfgpt2.models.fast_path import KernelChoice, apply_kernels, optimize
 from tests.support import tiny
@@ -76,10 +77,13 @@ def test_config_options_are_honoured(config):
 
 @FAMILIES
 @pytest.mark.parametrize("checkpointing", ["off", "selective", "full"])
-def test_onednn_matches_stock(family, checkpointing):
+@pytest.mark.parametrize("library", ["native", "onednn"])
+def test_other_matmul_libraries_match_stock(family, checkpointing, library):
+    if not can_run(library, torch.float32):
+        pytest.skip(f"{library} does not run here")
     fast, stock = pair(family)
     choice = KernelChoice("tiled", checkpointing, fused_kernels=True, fused_loss=True)
-    apply_kernels(fast, replace(choice, matmul="onednn"))
+    apply_kernels(fast, replace(choice, matmul=library))
     with torch.profiler.profile() as profile:
         actual = loss_and_gradients(fast, batch())
     assert_agree(actual, loss_and_gradients(stock, batch()))

@@ -11,6 +11,9 @@ from hfgpt2.models.kernel_check import check_against_stock
 from hfgpt2.settings.kernels import KernelSettings
 from tests.support import tiny
 
+CHOSEN = attention.best_kernel(torch.device("cpu"), torch.float32, 16)
+SOUND = attention.KERNELS["tiled"]
+
 
 def check(config, dtype=torch.float32, isolated=True):
     settings = KernelSettings(checkpointing="selective")
@@ -36,11 +39,11 @@ def unlaunchable(*arguments):
 
 
 def with_options(**changes):
-    return lambda *given: attention._tiled(*given[:4], replace(given[4], **changes))
+    return lambda *given: SOUND(*given[:4], replace(given[4], **changes))
 
 
 def leaking(q, k, v, documents, options):
-    return attention._tiled(q, k, v, documents.of(q[..., 0, 0]), options)
+    return SOUND(q, k, v, documents.of(q[..., 0, 0]), options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -48,18 +51,19 @@ def leaking(q, k, v, documents, options):
     "kernel", [with_options(scale=1.0), with_options(dropout=0.0), leaking, unlaunchable]
 )
 def test_broken_attention_is_named(monkeypatch, kernel, dtype):
-    monkeypatch.setitem(attention.KERNELS, "tiled", kernel)
+    monkeypatch.setitem(attention.KERNELS, CHOSEN, kernel)
     with pytest.raises(RunError, match="Train with --attention sdpa,"):
         check(tiny.gpt2(0.1).config, dtype)
 
 
 def test_a_lost_window_is_caught(monkeypatch):
-    monkeypatch.setitem(attention.KERNELS, "tiled", with_options(window=None))
+    monkeypatch.setitem(attention.KERNELS, CHOSEN, with_options(window=None))
     with pytest.raises(RunError, match="Train with --attention sdpa,"):
         check(tiny.gpt_neo(window_size=256).config, isolated=False)
 
 
 def test_a_backward_pass_with_another_mask_is_caught(monkeypatch):
+    monkeypatch.setitem(attention.KERNELS, CHOSEN, SOUND)
     stream, seeds = tiled_attention.MaskStream, iter(range(100))
     monkeypatch.setattr(tiled_attention, "MaskStream", lambda rate, _: stream(rate, next(seeds)))
     with pytest.raises(RunError, match=r"attention dropout.*--attention sdpa"):

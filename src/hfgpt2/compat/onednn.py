@@ -1,4 +1,4 @@
-"""oneDNN's fp32 matmul, which PyTorch ships but reaches only through a private operator."""
+"""oneDNN's matmul, which PyTorch ships but exposes only through private operators."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,12 @@ from torch import Tensor
 
 def is_available() -> bool:
     return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def multiplies(dtype: torch.dtype) -> bool:
+    """Whether PyTorch hands products of this 16-bit type to oneDNN on this processor."""
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

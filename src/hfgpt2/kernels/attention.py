@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from hfgpt2.kernels.documents import Documents, out_of_sight
+from hfgpt2.kernels.native import calls as native
+from hfgpt2.kernels.native import library as native_library
 from hfgpt2.kernels.precision import at_least_fp32
 from hfgpt2.kernels.tiled_attention import tiled_attention
 
@@ -28,16 +30,14 @@ class Options:
 Kernel = Callable[[Tensor, Tensor, Tensor, Documents, Options], Tensor]
 
 
-def _tiled(q: Tensor, k: Tensor, v: Tensor, documents: Documents, options: Options) -> Tensor:
-    return tiled_attention(
-        q.flatten(0, 1),
-        k.flatten(0, 1),
-        v.flatten(0, 1),
-        documents.lengths,
-        scale=options.scale,
-        window=options.window,
-        dropout=options.dropout,
-    ).view(q.shape)
+def _flat(attend_tokens: Callable[..., Tensor]) -> Kernel:
+    """Lift a function of [tokens, heads, head size] and the documents' lengths to rows."""
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, documents: Documents, options: Options) -> Tensor:
+        tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        return attend_tokens(*tokens, documents.lengths, **vars(options)).view(q.shape)
+
+    return kernel
 
 
 def _each_document(attend_rows: Callable[[Tensor, Tensor, Tensor, Options], Tensor]) -> Kernel:
@@ -137,7 +137,8 @@ def _keys_to_the_left(options: Options) -> int:
 KERNELS: dict[str, Kernel] = {
     "flash_attn": _flash_attn,
     "torch_flash": _torch_flash,
-    "tiled": _tiled,
+    "native": _flat(native.attention),
+    "tiled": _flat(tiled_attention),
     "sdpa": _sdpa,
     "eager": _eager,
 }
@@ -146,8 +147,10 @@ KERNELS: dict[str, Kernel] = {
 @cache
 def obstacle(kernel: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
     """Why this kernel cannot run here, or None if it can."""
-    if kernel == "tiled" and device.type != "cpu":
+    if kernel in ("native", "tiled") and device.type != "cpu":
         return "it runs only on the CPU"
+    if kernel == "native":
+        return "it sums in fp32" if dtype == torch.float64 else native_library.obstacle()
     if kernel not in ("flash_attn", "torch_flash"):
         return None
     if device.type != "cuda":

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from hfgpt2.kernels.matmul import Library, onednn_takes, product
+from hfgpt2.kernels.matmul import Library, add_product, library_for, product
 from hfgpt2.kernels.precision import at_least_fp32, matmul_dtype
 
 IGNORED = -100
@@ -75,15 +75,6 @@ def _chunk_tokens(matrix: Tensor) -> int:
     return max(1, min(logits // len(matrix), _MAX_CHUNK_TOKENS))
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor, library: Library) -> Tensor:
-    """total + left @ right, summed in fp32 or better."""
-    if total is None:
-        return at_least_fp32(product(left, right, library))
-    if library == "torch" and total.dtype == left.dtype:
-        return total.addmm_(left, right)
-    return total.add_(product(left, right, library))
-
-
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -116,7 +107,7 @@ class _HeadLoss(torch.autograd.Function):
                 torch.mul(product(grad, matrix, library), counted[chunk], out=grad_hidden[chunk])
             if with_grad and ctx.needs_input_grad[1]:
                 inputs = hidden[chunk] * counted[chunk] / ctx.headroom
-                grad_weight = _add_product(grad_weight, grad.T, inputs, library)
+                grad_weight = add_product(grad_weight, grad.T, inputs, library)
             del logits, grad
         ctx.save_for_backward(
             grad_hidden, None if grad_weight is None else grad_weight[:vocabulary]
@@ -148,7 +139,7 @@ def head_loss(
 
     hidden is [..., width] and targets is [...], already shifted.
     """
-    library = library if onednn_takes(hidden) else "torch"
+    library = library_for(hidden, library)
     rows = hidden.flatten(0, -2).to(matmul_dtype(hidden))
     predictions = targets.new_empty(len(rows)) if predict else None
     with torch.autocast(hidden.device.type, enabled=False):

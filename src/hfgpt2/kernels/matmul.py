@@ -1,10 +1,13 @@
-"""The choice of library for fp32 matrix products on the CPU.
+"""The choice of library for matrix products on the CPU.
 
-PyTorch calls MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it.
+For fp32 PyTorch calls MKL, which is not tuned for AMD's processors and leaves their AVX-512 unused.
+"native" is our own C kernel. For 16 bits on a processor without such instructions PyTorch runs a
+plain loop; "widened" multiplies in fp32 and rounds the result, which is the same arithmetic.
 """
 
 import time
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -12,59 +15,97 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hfgpt2.compat import onednn
+from hfgpt2.kernels.native import calls as native
+from hfgpt2.kernels.native import library as native_library
+from hfgpt2.kernels.precision import at_least_fp32, matmul_dtype
 
-Library = Literal["torch", "onednn"]
+Library = Literal["torch", "native", "onednn", "widened"]
 
-# oneDNN must win by more than timing noise, so that one machine keeps making one choice.
+# A library must win by more than timing noise, so that one machine keeps making one choice.
 _CLEAR_WIN = 1.15
 
 
-def onednn_takes(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+def library_for(inputs: Tensor, chosen: Library) -> Library:
+    """The chosen library if it suits these inputs, which may have moved since the choice."""
+    suits = inputs.is_cpu and can_run(chosen, matmul_dtype(inputs))
+    return chosen if suits else "torch"
 
 
-def product(left: Tensor, right: Tensor, library: Library) -> Tensor:
-    """left @ right, without autograd."""
-    if library == "torch":
-        return left @ right
-    if not left.is_contiguous() and left.numel() > right.numel():
-        # oneDNN copies a transposed left operand, so let that be the smaller one.
-        return onednn.linear(right.T, left).T
-    return onednn.linear(left, right.T)
+def can_run(library: Library, dtype: torch.dtype) -> bool:
+    """On the CPU."""
+    if library == "native":
+        return dtype == torch.float32 and native_library.obstacle() is None
+    if library == "onednn":
+        return dtype == torch.float32 and onednn.is_available()
+    return library == "torch" or (library == "widened" and dtype.itemsize == 2)
 
 
-class _OneDnnAffine(torch.autograd.Function):
+def product(left: Tensor, right: Tensor, library: Library, bias: Tensor | None = None) -> Tensor:
+    """left @ right + bias, without autograd."""
+    if library == "onednn":
+        if bias is None and not left.is_contiguous() and left.numel() > right.numel():
+            # oneDNN copies a transposed left operand, so let that be the smaller one.
+            return onednn.linear(right.T, left).T
+        return onednn.linear(left, right.T, bias)
+    if library == "native":
+        start = None if bias is None else bias.repeat(len(left), 1)
+        return native.matmul(left, right, start)
+    result = left.float() @ right.float() if library == "widened" else left @ right
+    return (result if bias is None else result.add_(bias)).to(left.dtype)
+
+
+def add_product(total: Tensor | None, left: Tensor, right: Tensor, library: Library) -> Tensor:
+    """total + left @ right, in place, summed in fp32 or better."""
+    if total is None:
+        return at_least_fp32(product(left, right, library))
+    if library == "native":
+        return native.matmul(left, right, total)
+    if library == "torch" and total.dtype == left.dtype:
+        return total.addmm_(left, right)
+    return total.add_(product(left, right, library))
+
+
+class _Affine(torch.autograd.Function):
     @staticmethod
+    @torch.autocast("cpu", enabled=False)
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, outputs_first: bool
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        outputs_first: bool,
+        library: Library,
     ) -> Tensor:
         # The parameter itself and no view of it: ZeRO-3 swaps its data out and in again.
-        ctx.save_for_backward(inputs, weight)
-        ctx.outputs_first = outputs_first
-        return onednn.linear(inputs, weight if outputs_first else weight.T, bias)
+        ctx.save_for_backward(rows, weight)
+        ctx.outputs_first, ctx.library = outputs_first, library
+        return product(rows, weight.T if outputs_first else weight, library, bias)
 
     @staticmethod
     @once_differentiable
+    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
-        rows, grad = inputs.flatten(0, -2), grad.flatten(0, -2).contiguous()
-        grad_inputs = grad_weight = grad_bias = None
+        rows, weight = ctx.saved_tensors
+        grad = grad.contiguous()
+        grad_rows = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            matrix = weight if ctx.outputs_first else weight.T
-            grad_inputs = product(grad, matrix, "onednn").view(inputs.shape)
+            grad_rows = product(grad, weight if ctx.outputs_first else weight.T, ctx.library)
         if ctx.needs_input_grad[1]:
             left, right = (grad, rows) if ctx.outputs_first else (rows, grad)
-            grad_weight = product(left.T, right, "onednn").contiguous()
+            grad_weight = product(left.T, right, ctx.library).contiguous()
         if ctx.needs_input_grad[2]:
             grad_bias = grad.sum(0)
-        return grad_inputs, grad_weight, grad_bias, None
+        return grad_rows, grad_weight, grad_bias, None, None
 
 
-def onednn_affine(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None, *, outputs_first: bool
+def affine(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, *, outputs_first: bool, library: Library
 ) -> Tensor:
     """A linear layer. nn.Linear stores its weight with the outputs first; Conv1D does not."""
-    return _OneDnnAffine.apply(inputs, weight, bias, outputs_first)
+    dtype = matmul_dtype(inputs)
+    rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+    outputs = _Affine.apply(rows, weight.to(dtype), bias, outputs_first, library)
+    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
 def _layer_seconds(library: Library) -> float:
@@ -77,9 +118,15 @@ def _layer_seconds(library: Library) -> float:
 
 
 @cache
-def fastest_library() -> Library:
-    if not onednn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return "torch"
-    rounds = [(_layer_seconds("torch"), _layer_seconds("onednn")) for _ in range(4)]
-    torch_seconds, onednn_seconds = map(min, zip(*rounds, strict=True))
-    return "onednn" if onednn_seconds * _CLEAR_WIN < torch_seconds else "torch"
+def fastest_library(dtype: torch.dtype) -> Library:
+    if dtype.itemsize == 2:
+        return "torch" if onednn.multiplies(dtype) else "widened"
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        # With AVX2 the libraries are too close for a quick timing to tell apart.
+        on_amd = can_run("native", dtype) and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        return "native" if on_amd else "torch"
+    libraries: list[Library] = ["torch", "native", "onednn"]
+    libraries = [library for library in libraries if can_run(library, dtype)]
+    rounds = [{library: _layer_seconds(library) for library in libraries} for _ in range(4)]
+    seconds = {library: min(times[library] for times in rounds) for library in libraries}
+    return next(name for name in libraries if seconds[name] <= _CLEAR_WIN * min(seconds.values()))

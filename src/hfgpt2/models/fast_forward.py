@@ -18,7 +18,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.kernels.attention import best_kernel, obstacle
 from hfgpt2.kernels.documents import Documents
 from hfgpt2.kernels.loss import IGNORED, head_loss
-from hfgpt2.kernels.matmul import onednn_affine, onednn_takes
+from hfgpt2.kernels.matmul import Library, affine, library_for
 from hfgpt2.kernels.precision import matmul_dtype
 from hfgpt2.models.fast_block import Pass, drop, run_block
 from hfgpt2.models.kernel_choice import KernelChoice
@@ -62,10 +62,10 @@ def install(model: Any, choice: KernelChoice) -> None:
     _override(model, forward)
     for block in model.transformer.h:
         _override(block, _block_forward)
-        if choice.matmul == "onednn":
+        if choice.matmul != "torch":
             for layer in block.modules():
                 if type(layer) in (Conv1D, nn.Linear):
-                    _override(layer, _onednn_forward)
+                    _override(layer, _linear_forward(choice.matmul))
     if choice.fused_loss and type(model.lm_head) is nn.Linear:
         _override(model.lm_head, _head_forward)
 
@@ -97,11 +97,16 @@ def _block_forward(self: Any, *args: Any, fast_pass: Pass | None = None, **kwarg
     return block_checkpointing.run(self, partial(run_block, self, this=fast_pass), args[0])
 
 
-def _onednn_forward(self: Any, inputs: Tensor) -> Tensor:
-    # Decoding multiplies a few rows at a time, too few to repay oneDNN's copy of the weights.
-    if not onednn_takes(inputs) or inputs.shape[-2] == 1:
-        return type(self).forward(self, inputs)
-    return onednn_affine(inputs, self.weight, self.bias, outputs_first=type(self) is nn.Linear)
+def _linear_forward(chosen: Library) -> Callable[[Any, Tensor], Tensor]:
+    def forward(self: Any, inputs: Tensor) -> Tensor:
+        library = library_for(inputs, chosen)
+        # Decoding multiplies too few rows to repay the libraries' packed copy of the weights.
+        if library == "torch" or inputs.shape[-2] == 1:
+            return type(self).forward(self, inputs)
+        outputs_first = type(self) is nn.Linear
+        return affine(inputs, self.weight, self.bias, outputs_first=outputs_first, library=library)
+
+    return forward
 
 
 def _head_forward(self: Any, hidden: Tensor, targets: Tensor | None = None, **options: Any) -> Any:

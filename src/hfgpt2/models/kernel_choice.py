@@ -9,18 +9,17 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedConfig
 
-from hfgpt2.compat import onednn
 from hfgpt2.errors import UserError
 from hfgpt2.kernels.attention import KERNELS, best_kernel, obstacle
-from hfgpt2.kernels.matmul import Library, fastest_library
+from hfgpt2.kernels.matmul import Library, can_run, fastest_library
 from hfgpt2.settings.kernels import Checkpointing, KernelSettings
 
 logger = logging.getLogger(__name__)
 
 # About five minutes of an H100, the fastest case: a fifth of that repays a minute of compiling.
 _FLOPS_THAT_REPAY_COMPILING = 1e17
-# Narrower models spend too little time in matrix products to repay timing the libraries.
-_WIDTH_THAT_REPAYS_TIMING = 256
+# Narrower models spend too little time in matrix products to repay comparing the libraries.
+_WIDTH_THAT_REPAYS_COMPARING = 256
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class KernelChoice:
             f"{self.checkpointing} checkpointing": self.checkpointing != "off",
             "fused GELU and dropout": self.fused_kernels,
             "chunked loss" if self.fused_loss else "stock loss": True,
-            "oneDNN matmul": self.matmul == "onednn",
+            f"{self.matmul} matmul": self.matmul != "torch",
             "compiled": self.compiled,
         }
         return ", ".join(text for text, applies in parts.items() if applies)
@@ -52,11 +51,10 @@ class KernelChoice:
     def usable_on(self, device: torch.device | str, dtype: torch.dtype) -> bool:
         """Whether a choice made earlier, perhaps on another machine, can run here."""
         device = torch.device(device)
-        onednn_runs = device.type == "cpu" and dtype == torch.float32 and onednn.is_available()
         return (
             self.attention in KERNELS
             and obstacle(self.attention, device, dtype, self.head_size) is None
-            and (self.matmul == "torch" or onednn_runs)
+            and (self.matmul == "torch" or (device.type == "cpu" and can_run(self.matmul, dtype)))
             and not (self.compiled and _compile_obstacle(device))
         )
 
@@ -92,18 +90,18 @@ def choose_kernels(
 
     head_size = config.hidden_size // config.num_attention_heads
     compiled = _should_compile(config, settings, device, planned_tokens)
-    time_libraries = (
+    compare_libraries = (
         settings.fused_kernels
         and not compiled
-        and (device.type, dtype) == ("cpu", torch.float32)
-        and config.hidden_size >= _WIDTH_THAT_REPAYS_TIMING
+        and device.type == "cpu"
+        and config.hidden_size >= _WIDTH_THAT_REPAYS_COMPARING
     )
     return KernelChoice(
         attention=_attention_kernel(settings.attention, device, dtype, head_size),
         checkpointing=settings.checkpointing,
         fused_kernels=settings.fused_kernels,
         fused_loss=fused_loss and settings.fused_kernels,
-        matmul=fastest_library() if time_libraries else "torch",
+        matmul=fastest_library(dtype) if compare_libraries else "torch",
         compiled=compiled,
         isolated=isolated,
         head_size=head_size,
@@ -133,6 +131,9 @@ def _attention_kernel(asked: str, device: torch.device, dtype: torch.dtype, head
         if best == "torch_flash" and importlib.util.find_spec("flash_attn"):
             reason = obstacle("flash_attn", device, dtype, head_size)
             logger.info("Using PyTorch's own flash attention: %s.", reason)
+        if best == "tiled":
+            reason = obstacle("native", device, dtype, head_size)
+            logger.info("Using somewhat slower kernels written in PyTorch: %s.", reason)
         return best
     if reason := obstacle(asked, device, dtype, head_size):
         raise UserError(

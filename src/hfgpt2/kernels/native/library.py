@@ -1,0 +1,79 @@
+"""Compile the C sources once for each machine, and load them."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
+_FLAGS = ["-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+_VECTOR_FLAGS = {
+    "AVX2": ["-DLANES=8", "-mavx2", "-mfma", "-mtune=haswell"],
+    "AVX512": ["-DLANES=16", "-mavx512f", "-mavx512dq", "-mfma"],
+}
+
+
+class Matrix(ctypes.Structure):
+    """A view of a 2-D fp32 tensor, which the caller keeps alive."""
+
+    _fields_ = (
+        ("at", ctypes.c_void_p),
+        ("row_step", ctypes.c_long),
+        ("column_step", ctypes.c_long),
+    )
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Matrix":
+        if not tensor.is_cpu or tensor.dtype != torch.float32 or tensor.ndim != 2:
+            raise TypeError(f"expected a matrix of fp32 on the CPU, not {tensor.type()}")
+        return cls(tensor.data_ptr(), *tensor.stride())
+
+
+def build(vector_flags: list[str]) -> ctypes.CDLL:
+    command = [*shlex.split(os.environ.get("CC", "gcc")), *_FLAGS, *vector_flags]
+    identity = repr((command, platform.libc_ver(), [path.read_text() for path in _SOURCES]))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hfgpt2" / "kernels"
+    target = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    if not target.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        # Ranks may build at once. Each renames a whole file into place, so none needs a lock.
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            built = Path(scratch) / target.name
+            sources = [str(path) for path in _SOURCES if path.suffix == ".c"]
+            subprocess.run(
+                [*command, *sources, "-lm", "-o", built], check=True, capture_output=True, text=True
+            )
+            built.replace(target)
+    library = ctypes.CDLL(str(target))
+    count, pointer = ctypes.c_long, ctypes.c_void_p
+    library.matmul.argtypes = [count, count, count, Matrix, Matrix, Matrix, count, pointer, count]
+    library.attention.argtypes = [pointer, count, pointer, count]
+    library.matmul_scratch_floats.restype = library.attention_scratch_floats.restype = count
+    return library
+
+
+@cache
+def load() -> ctypes.CDLL:
+    return build(_VECTOR_FLAGS[torch.backends.cpu.get_cpu_capability()])
+
+
+@cache
+def obstacle() -> str | None:
+    """Why the C kernels cannot run here, or None if they can."""
+    if platform.system() != "Linux" or torch.backends.cpu.get_cpu_capability() not in _VECTOR_FLAGS:
+        return "the C kernels need Linux and a processor with AVX2"
+    try:
+        load()
+    except subprocess.CalledProcessError as error:
+        return f"the C kernels need gcc with OpenMP ({error.cmd[0]}: {error.stderr.strip()[:200]})"
+    except OSError as error:
+        return f"the C kernels need gcc and a cache folder to write to ({error})"
+    return None
