@@ -14,7 +14,7 @@ PEERS = {
 OURS = {
     "ours": [],
     "ours_compiled": ["--torch_compile", "true"],
-    "ours_selective": ["--checkpointing", "selective"],
+    "ours_off": ["--checkpointing", "off"],
     "ours_full": ["--checkpointing", "full"],
 }
 # Inside the stock Trainer, with no DeepSpeed. lever.py turns them into kernels.
@@ -31,7 +31,7 @@ LEVERS = {
 SIDES = {
     "speed": ["ours", "stock", "ours_compiled", *list(PEERS)[1:]],
     "levers": [*LEVERS, "ours"],
-    "memory": ["ours", "stock", "ours_selective", "ours_full"],
+    "memory": ["ours", "stock", "ours_off", "ours_full"],
     "context": ["ours", "stock"],
 }
 

@@ -70,7 +70,8 @@ def plot_by_epoch(series: dict[str, Points], title: str, path: Path, *, bars: bo
 def _line(axes: Axes, points: Points, **style: Any) -> None:
     if points:
         marker = "o" if len(points) <= MOST_MARKERS else None
-        axes.plot(*zip(*points, strict=True), marker=marker, **{"markersize": 4} | style)
+        style.setdefault("markersize", 4)
+        axes.plot(*zip(*points, strict=True), marker=marker, **style)
 
 
 def _style(axes: Axes, title: str, *, from_zero: bool = True) -> None:
