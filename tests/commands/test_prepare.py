@@ -94,6 +94,21 @@ def test_other_data_is_not_overwritten_unasked(prepare, rows_file, text_file, to
     assert ids_in(out) == encode(tokenizer, tiny.prose(12_000))
 
 
+@pytest.mark.parametrize(("name", "out"), [("", ""), ("", "tokens"), ("*", ""), ("**", "tokens")])
+def test_a_second_run_does_not_read_the_firsts_output(prepare, tmp_path, name, out):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/rows.jsonl").write_text(JSONL)
+    flags = [tmp_path / "data" / name, "--add_tokens", "<|user|>", "--overwrite_output_dir"]
+    first = ids_in(prepare(*flags, out=f"data/{out}"))
+    assert ids_in(prepare(*flags, "--overwrite_cache", out=f"data/{out}")) == first
+
+
+def test_anothers_tokenizer_is_not_overwritten_unasked(prepare, rows_file, tmp_path, tokenizer):
+    tokenizer.save_pretrained(tmp_path / "out")
+    with pytest.raises(UserError, match=r"holds a tokenizer.*--overwrite_output_dir"):
+        prepare(rows_file, "--add_tokens", "<|user|>")
+
+
 def test_an_interrupted_run_leaves_no_token_file_and_continues(
     prepare, rows_file, tmp_path, tokenizer, monkeypatch
 ):

@@ -108,6 +108,35 @@ def test_folders_and_globs_give_sorted_files_with_an_end_between(tmp_path, token
     assert "skipped 1 files of unknown kind, such as cover.jpg" in caplog.text
 
 
+def test_the_cache_inside_a_data_folder_is_not_data(tmp_path, tokenizer):
+    (tmp_path / "a.txt").write_text("Some text")
+    for name in (tmp_path, tmp_path, tmp_path / "**"):
+        corpus = load(tmp_path, tokenizer, name, cache="kept")
+        assert flat(corpus.train.blocks) == encode(tokenizer, "Some text")
+
+
+def test_repeats_and_likely_validation_files_in_training_are_named(tmp_path, tokenizer, caplog):
+    for name in ("latest.txt", "part_test.txt"):
+        (tmp_path / name).write_text("Some text")
+    first = tmp_path / "latest.txt"
+    load(tmp_path, tokenizer, first, tmp_path / "*.txt")
+    assert "latest.txt is in the training data 2 times" in caplog.text
+    assert "part_test.txt is trained on too" in caplog.text
+    load(tmp_path, tokenizer, first, validation_file=(str(first),))
+    assert "latest.txt is in both" in caplog.text
+
+
+def test_a_data_set_folder_omits_validation_and_names_unused_files(tmp_path, tokenizer, caplog):
+    folder = tmp_path / "set"
+    folder.mkdir()
+    for name in ("a.txt", "b.txt", "c.csv"):
+        (folder / name).write_text(f"text\nof {name}")
+    flags = {"dataset_name": str(folder), "validation_file": (str(folder / "b.txt"),)}
+    corpus = load(tmp_path, tokenizer, evaluate=True, **flags)
+    assert flat(corpus.train.blocks) == encode(tokenizer, "text\nof a.txt")
+    assert "skipped 1 files that are in no split, such as c.csv" in caplog.text
+
+
 def test_a_bad_last_file_stops_the_run_before_tokenizing(
     tmp_path, tokenizer, rows_file, chunks_mapped
 ):

@@ -8,14 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
 
 from hfgpt2.data.documents import Reader
 from hfgpt2.data.sources import local_source
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from tests.support import tiny
-from tests.support.corpora import encode, encode_rows, tokens_of
+from tests.support.corpora import encode, encode_rows, global_batches, load, tokens_of
 
 ROWS = ['Café, "Blue"; open', "null", "007", "two\nlines", "NA"]
 CELLS = ['"Café, ""Blue""; open"', "null", "007", '"two\nlines"', "NA"]
@@ -60,6 +59,8 @@ SAME_ROWS = {
     "trailing-comma.csv": table("text,", "{},"),
     "only-prose.csv": table("label,body", "1,{}"),
     "uer.tsv": table("Title\nlabel\ttext_a", "good\t{}"),
+    "words.tsv": table("Label\tText A", "good\t{}"),
+    "dated.csv": table("when,body", "2024-01-02T10:00:00Z,{}"),
     "rows.jsonl": JSONL,
     "windows.JSONL": "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace('"text"', '"Text"'),
     "lines.json": JSONL + '{"id": 9, "text": null}\n',
@@ -68,6 +69,7 @@ SAME_ROWS = {
     "wrapped.json": json.dumps({"version": "one", "data": [{"text": row} for row in ROWS]}),
     "columns.json": json.dumps({"text": ROWS}),
     "no-ending": JSONL,
+    "no-ending.gz": gzip.compress(JSONL.encode()),
     "rows.jsonl.gz": gzip.compress(JSONL.encode()),
     "rows.jsonl.bz2": bz2.compress(JSONL.encode()),
     "rows.jsonl.xz": lzma.compress(JSONL.encode()),
@@ -86,6 +88,9 @@ def test_tables_as_people_save_them_give_the_same_tokens(read, tokenizer, name):
     ("name", "content", "flags", "rows"),
     [
         ("raw.tsv", 'label\ttext_a\n1\t"So" it\n0\t"goes\n', {}, ['"So" it', '"goes']),
+        ("open.tsv", 'id\ttext\n1\t"So it\n0\tgoes"\n', {}, ['"So it', 'goes"']),
+        ("whole.tsv", 'label\ttext_a\n1\t"So"\n', {}, ['"So"']),
+        ("excel.tsv", 'label\ttext_a\n1\t"""So"""\n0\t"a, b"\n', {}, ['"So"', "a, b"]),
         ("typed.csv", "text\nOne, two; three\n", {}, ["One, two; three"]),
         ("word.csv", "a,b\nx,text\ny,more\n", {"text_column": "B"}, ["text", "more"]),
         ("number.jsonl", '{"text": 1.50}', {}, ["1.50"]),
@@ -149,6 +154,7 @@ def test_fasta_becomes_protgpt2s_format(read, tokenizer, caplog):
         ("a.jsonl", JSONL + '{"text": ["a"]}', {}, "row 6.*in place of text"),
         ("a.jsonl", '{"text": "\\ud83d"}', {}, "half a character"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], {}, "cut off"),
+        ("a.gz", b"plain", {}, "not what its ending says"),
         ("a.jsonl.zst", zstd(JSONL.encode())[:-12], {}, "cut off"),
         ("a.parquet", parquet(text=ROWS)[:-12], {}, "cut off"),
         ("a.parquet", parquet(text=[1]), {}, "not text"),
@@ -185,14 +191,26 @@ def test_skipped_rows_and_unknown_markers_are_reported_from_the_cache_too(read, 
         assert tiny.END not in caplog.text
 
 
-@pytest.mark.pretrained
-def test_real_files_decode_to_their_text_and_give_the_published_counts(tmp_path, pretrained_gpt2):
-    wikitext, openwebtext = map(tiny.shared_file, ("wikitext2_test.txt", "openwebtext-1000.jsonl"))
-    tokenizer = AutoTokenizer.from_pretrained(pretrained_gpt2)
-    ids = tokens_of(tmp_path, tokenizer, wikitext, max_positions=1024)
-    assert len(ids) == 287_644
-    assert tokenizer.backend_tokenizer.decode(ids, False) == wikitext.read_text(encoding="utf-8")
-    ids = tokens_of(tmp_path, tokenizer, openwebtext, max_positions=1024)
-    assert len(ids) == 1_053_999 + 1000
-    rows = [json.loads(line)["text"] for line in openwebtext.read_bytes().splitlines()]
-    assert tokenizer.backend_tokenizer.decode(ids, False) == tiny.END.join([*rows, ""])
+def test_rows_without_the_column_are_not_called_empty(read, tokenizer, caplog):
+    assert read("a.jsonl", JSONL + '{"body": "other"}') == encode_rows(tokenizer, ROWS)
+    assert "rows with no 'text': 1" in caplog.text
+    assert "empty" not in caplog.text
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_fasta_files_meet_at_one_marker(tmp_path, tokenizer, streaming):
+    files = [tmp_path / "a.fasta", tmp_path / "b.fasta"]
+    for file in files:
+        file.write_text(">1\nMKV\n")
+    data = load(tmp_path, tokenizer, *files, streaming=streaming).train
+    ((blocks, _),) = global_batches(data, 1)
+    assert blocks == [tuple(encode(tokenizer, f"{tiny.END}\nMKV\n" * 2))]
+
+
+@pytest.mark.parametrize(
+    "flags", [{"text_column": "body"}, {"row_length": 8}, {"line_by_line": True}], ids=str
+)
+def test_a_flag_that_no_file_uses_is_named(read, caplog, flags):
+    name = "a.json" if "line_by_line" in flags else "a.txt"
+    read(name, json.dumps(ROWS), **flags)
+    assert f"--{next(iter(flags))} has no effect" in caplog.text

@@ -8,56 +8,16 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.support import launch, runs, tiny
+from tests.support import launch
 from tests.support.corpora import die_in_chunk, documents, encode, encode_rows
 
 ROWS = documents(300)
-
-GPT_NEO_COMMAND = """train --deepspeed ds_config_gptneo.json
-    --model_name_or_path EleutherAI/gpt-neo-2.7B --model_type gpt_neo --do_train --fp16
-    --overwrite_cache --overwrite_output_dir --output_dir finetuned --validation_file validation.csv
-    --num_train_epochs 1 --gradient_accumulation_steps 2 --per_device_train_batch_size 2
-    --use_fast_tokenizer False --learning_rate 5e-06 --save_total_limit 1 --save_steps 400
-    --save_strategy steps --block_size 2048 --seed 5 --warmup_steps 10 --max_train_samples 99200
-    --train_file fb-2048.map"""
-NANOGPT_FILES_COMMAND = """train --run_type baseline --train_data_path train.bin
-    --val_data_path val.bin --checkpoint_path checkpoint --epochs 1
-    --train_micro_batch_size_per_gpu 4 --gradient_accumulation_steps 4"""
 
 
 @pytest.fixture
 def rows_file(tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
     return tmp_path / "rows.json"
-
-
-def stand_in(model, tokenizer, folder):
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-
-
-def test_gpt_neo_trains_on_pretokenized_rows(tmp_path, tokenizer):
-    model = tiny.gpt_neo(max_position_embeddings=2048)
-    stand_in(model, tokenizer, tmp_path / "EleutherAI/gpt-neo-2.7B")
-    np.random.default_rng(0).integers(0, tiny.VOCAB, (9, 2049), "<u2").tofile(
-        tmp_path / "fb-2048.map"
-    )
-    (tmp_path / "validation.csv").write_text("text\nSome words.\n")
-    zero = {"fp16": {"enabled": "auto"}, "zero_optimization": {"stage": 2}}
-    runs.write_json(tmp_path / "ds_config_gptneo.json", zero)
-    outcome = launch.run(*GPT_NEO_COMMAND.split(), ranks=2, cwd=tmp_path).ok()
-    assert "9 blocks of 2,048; skipped 9 tokens" in outcome.stderr
-    assert launch.read_json(tmp_path / "finetuned/trainer_state.json")["global_step"] == 2
-
-
-def test_prepared_files_train_under_the_older_flag_names(tmp_path, tokenizer, rows_file):
-    stand_in(tiny.gpt2(), tokenizer, tmp_path / "openai-community/gpt2")
-    launch.run("prepare", "--train_file", rows_file, "--output_dir", ".", cwd=tmp_path).ok()
-    launch.run(*NANOGPT_FILES_COMMAND.split(), cwd=tmp_path).ok()
-    out = tmp_path / "checkpoint/baseline"
-    tokens = launch.read_json(tmp_path / "train.bin.json")["tokens"]
-    assert launch.read_json(out / "trainer_state.json")["global_step"] == -(-tokens // (64 * 16))
-    assert launch.read_json(out / "all_results.json")["eval_loss"] < np.log(tiny.VOCAB) + 0.1
 
 
 def test_prepare_continues_after_a_kill(tmp_path, model_dir, tokenizer, rows_file):

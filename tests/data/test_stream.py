@@ -98,6 +98,13 @@ def test_a_stream_packs_isolated_documents(stream, tokenizer):
     assert not after_ends.any()
 
 
+def test_what_later_windows_skip_is_reported_once(tmp_path, tokenizer, caplog):
+    (tmp_path / "a.json").write_text(json.dumps([*ROWS, "", ""]))
+    steps = global_batches(load(tmp_path, tokenizer, tmp_path / "a.json", streaming=True).train, 50)
+    assert steps[-1][1]["epoch"] == 2
+    assert caplog.text.count("skipped empty rows: 2") == 1
+
+
 def test_too_little_to_stream_is_refused(tmp_path, tokenizer):
     for text, message in [("", "empty"), ("one piece", "too small to stream")]:
         (tmp_path / "a.txt").write_text(text)

@@ -20,7 +20,9 @@ def documents(count, words=12):
     return [f"{n} " + " ".join(WORDS[n : n + 1 + n * 7 % words]) for n in range(count)]
 
 
-def load(folder, tokenizer, *files, evaluate=False, train=True, max_positions=64, **flags):
+def load(
+    folder, tokenizer, *files, evaluate=False, train=True, max_positions=64, cache=".cache", **flags
+):
     settings = DataSettings(train_file=tuple(map(str, files)), **flags)
     return load_corpus(
         settings,
@@ -30,7 +32,7 @@ def load(folder, tokenizer, *files, evaluate=False, train=True, max_positions=64
         seed=0,
         need_train=train,
         need_validation=evaluate,
-        cache_dir=str(folder / ".cache"),
+        cache_dir=str(folder / cache),
         token=None,
     )
 

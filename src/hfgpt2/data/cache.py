@@ -20,7 +20,7 @@ from hfgpt2.errors import RunError, UserError
 logger = logging.getLogger(__name__)
 
 # Part of every key. Raise it when the same input would give other tokens or blocks.
-VERSION = 1
+VERSION = 2
 
 
 def digest(*values: Any) -> str:

@@ -83,6 +83,11 @@ class Reader:
         return self.end_of_text
 
 
+def needs_end(following: Source | None) -> bool:
+    """Whether a whole text takes an end-of-text token before this source. FASTA brings its own."""
+    return following is not None and following.kind != "fasta"
+
+
 def read_pieces(
     reader: Reader, source: Source, encoder: Encoder, *, more_follows: bool, size: int | None = None
 ) -> Iterator[Piece]:

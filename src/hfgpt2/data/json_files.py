@@ -27,6 +27,9 @@ def read_json(text: TextIO, name: str, wanted: str | None, tally: Tally) -> Iter
         column = keys[choose_column(name, keys, with_prose, wanted, tally)]
     for number, cell in enumerate(chain(sample, values), 1):
         if isinstance(cell, dict):
+            if column not in cell and not matching(list(cell), column):
+                tally.skipped[f"rows with no {column!r}"] += 1
+                continue
             cell = cell[column] if column in cell else _loosely(cell, column)
         if not isinstance(cell, str | None):
             raise UserError(

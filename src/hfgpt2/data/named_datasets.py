@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hfgpt2.data.cache import Cache, digest, write_json
+from hfgpt2.data.finding import folder_files
 from hfgpt2.data.sources import Source, classify, local_source
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.data import DataSettings
@@ -24,6 +25,7 @@ _CURRENT_IDS = {
     "imdb": "stanfordnlp/imdb",
 }
 _VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
+_CARD_FILES = ("README.md", "dataset_info.json", "dataset_infos.json")
 
 
 @dataclass(frozen=True)
@@ -134,11 +136,24 @@ def _local_listing(settings: DataSettings, cache: Cache) -> dict[str, list[Any]]
             state.parent.name: _saved_files(state.parent) for state in folder.glob("*/state.json")
         }
     try:
-        return _data_files(str(folder), settings, cache, None)
+        splits = _data_files(str(folder), settings, cache, None)
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(
             f"--dataset_name {folder}: {error} Or name the files with --train_file."
         ) from error
+    # `datasets` keeps only the commonest kind and, if any name tells a split, only such names.
+    listed = {Path(file).resolve() for files in splits.values() for file in files}
+    others = [
+        file
+        for file in folder_files(folder, cache)
+        if classify(file.name)[0] and file.name not in _CARD_FILES and file.resolve() not in listed
+    ]
+    if others and not settings.dataset_config_name:
+        logger.warning(
+            "%s: skipped %d files that are in no split, such as %s. --train_file reads any file.",
+            *(folder, len(others), min(others).relative_to(folder)),
+        )
+    return splits
 
 
 def _saved_files(folder: Path) -> list[Path]:

@@ -22,6 +22,7 @@ from hfgpt2.settings.data import DataSettings
 logger = logging.getLogger(__name__)
 
 NAMES = ("train.bin", "val.bin")
+_WORK = ".preparing"
 _LISTED_FILES = 100
 
 
@@ -51,11 +52,16 @@ def prepare(
                 f"{folder}: it holds token files of other data. Choose another --output_dir, or "
                 "add --overwrite_output_dir."
             )
+        if save_tokenizer and not overwrite and _has_other_tokenizer(folder):
+            raise UserError(
+                f"{folder}: it holds a tokenizer, which the new one would replace. Choose another "
+                "--output_dir, or add --overwrite_output_dir."
+            )
         if _is_done(folder, key) and cache.is_fresh(beside(folder / "train.bin", SIDECAR)):
             logger.info("%s is prepared already.", folder)
         else:
             # The tokens grow inside the folder and are then renamed, so they are stored once.
-            work = Cache(folder / ".preparing", settings.overwrite_cache)
+            work = Cache(folder / _WORK, settings.overwrite_cache)
             splits = _load(train_files, validation_files, settings, encoder, work)
             files = {"train.bin": train_files, "val.bin": validation_files or train_files}
             sidecars = {
@@ -72,6 +78,11 @@ def prepare(
 def _may_write(folder: Path, key: str) -> bool:
     present = [folder / name for name in NAMES if (folder / name).exists()]
     return all((read_sidecar(path) or {}).get("input") == key for path in present)
+
+
+def _has_other_tokenizer(folder: Path) -> bool:
+    is_ours = any((folder / name).exists() for name in (_WORK, *NAMES))
+    return not is_ours and any(folder.glob("tokenizer*.json"))
 
 
 def _is_done(folder: Path, key: str) -> bool:

@@ -10,8 +10,9 @@ import numpy as np
 
 from hfgpt2.data.cache import Cache, digest
 from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.finding import find_sources, sample_source, warn_of_repeats, without
 from hfgpt2.data.named_datasets import find_splits, hub_id
-from hfgpt2.data.sources import TOKEN_KINDS, Source, find_sources, sample_source
+from hfgpt2.data.sources import TOKEN_KINDS, Source
 from hfgpt2.data.text_files import Tally
 from hfgpt2.data.token_files import open_token_file, read_sidecar
 from hfgpt2.data.tokenizing import tokenize
@@ -24,6 +25,12 @@ logger = logging.getLogger(__name__)
 HELD_OUT_PERCENTAGE = 5
 HELD_OUT_MOST_TOKENS = 4_250_000
 _BORDER_REACH_TOKENS = 100_000
+_FLAGS_OF_KINDS = {
+    "text_column": (("csv", "json", "parquet", "arrow"), "tables and JSON"),
+    "line_by_line": (("text",), "text files"),
+    "keep_linebreaks": (("text",), "text files"),
+    "row_length": (("map",), ".map files"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,8 +50,25 @@ def find_all_sources(
     validation = find_sources("--validation_file", settings.validation_file, kind, cache)
     if settings.dataset_name:
         train, own_validation = find_splits(settings, cache, cache_dir, token)
-        return train, validation or own_validation
-    return find_sources("--train_file", settings.train_file, kind, cache, validation), validation
+        if train and not hub_id(settings.dataset_name):
+            train = without(train, validation, f"--dataset_name {settings.dataset_name}")
+        validation = validation or own_validation
+    else:
+        train = find_sources("--train_file", settings.train_file, kind, cache, validation)
+        warn_of_repeats(train, validation)
+    _note_idle_flags(settings, train, validation)
+    return train, validation
+
+
+def _note_idle_flags(
+    settings: DataSettings, train: Sequence[Source], validation: Sequence[Source]
+) -> None:
+    kinds = {source.kind for source in (*train, *validation)}
+    for name, (readers, described) in _FLAGS_OF_KINDS.items():
+        if getattr(settings, name) != getattr(DataSettings, name) and kinds.isdisjoint(readers):
+            logger.warning("--%s has no effect: it applies to %s only.", name, described)
+    if validation and settings.validation_split_percentage is not None:
+        logger.info("--validation_split_percentage has no effect: there is validation data.")
 
 
 def describe_source(settings: DataSettings, sources: Sequence[Source]) -> dict[str, str | None]:
@@ -141,6 +165,7 @@ def hold_out(whole: Split, settings: DataSettings, end_id: int | None) -> tuple[
         cut = int(min(borders, key=lambda border: abs(border - cut), default=cut))
 
     held = tokens.stretch(cut)
+    logger.info("The last %.3g%% of the data is held out for validation.", 100 * len(held) / total)
     train_documents = held_documents = None
     if whole.documents:
         ends = sum(int((ids == end_id).sum()) for _, ids in held.stretch(0, -1).scan())

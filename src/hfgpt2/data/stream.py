@@ -10,7 +10,7 @@ import numpy as np
 
 from hfgpt2.data.blocks import Block, Blocks
 from hfgpt2.data.cache import digest
-from hfgpt2.data.documents import Reader, read_pieces
+from hfgpt2.data.documents import Reader, needs_end, read_pieces
 from hfgpt2.data.encoder import Encoder, Piece
 from hfgpt2.data.order import (
     BatchPlan,
@@ -55,7 +55,8 @@ class Stream(TrainData):
     ) -> None:
         self._sources, self._settings, self._encoder = sources, settings, encoder
         self._cut_blocks = cut_blocks
-        self._has_reported = False
+        self._ends_texts = any(map(needs_end, sources))  # any file may come next
+        self._reported: set[str] = set()
         self.start = Place(0, 0)  # what comes before is held out
         self._characters = int(estimated_tokens(sources) * _CHARACTERS_PER_TOKEN)
         encoder.expect(self._characters)
@@ -144,15 +145,22 @@ class Stream(TrainData):
     def _windows(self, order: Sequence[int], start: Place) -> Iterator[tuple[Place, Blocks]]:
         reader = self._reader()
         pieces = self._pieces(reader, order, start)
+        windows = 0
         for place, first in pieces:
             window, size = [first], len(first.text)
             while size < WINDOW_CHARACTERS and (following := next(pieces, None)):
                 window.append(following[1])
                 size += len(following[1].text)
-            if not self._has_reported:
-                self._has_reported = True
-                report_findings("The stream's first window", reader.tally)
+            self._report("The stream's first window", reader)
+            windows += 1
             yield place, self._cut_blocks(self._encode(window))
+        if windows > 1:
+            self._report("The stream, up to its end", reader)
+
+    def _report(self, name: str, reader: Reader) -> None:
+        if name not in self._reported:
+            self._reported.add(name)
+            report_findings(name, reader.tally)
 
     def _pieces(
         self, reader: Reader, order: Sequence[int], start: Place
@@ -166,7 +174,7 @@ class Stream(TrainData):
                 reader,
                 self._sources[file],
                 self._encoder,
-                more_follows=True,
+                more_follows=self._ends_texts,
                 size=_PIECE_CHARACTERS,
             )
             for index, piece in enumerate(pieces):

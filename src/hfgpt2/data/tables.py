@@ -15,7 +15,8 @@ from hfgpt2.errors import UserError
 SAMPLE_ROWS = 50
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
-_NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+_NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,][-+\d.,:/% eETZ]*")
+_NEEDLESSLY_QUOTED = re.compile(r'(^|\t)"[^",;\t]+"(\t|$)')
 
 
 def matching(columns: Sequence[str], wanted: str | None) -> list[int]:
@@ -23,12 +24,16 @@ def matching(columns: Sequence[str], wanted: str | None) -> list[int]:
         is_pair = matching(columns, "text_b")
         return matching(columns, "text") or ([] if is_pair else matching(columns, "text_a"))
     exact = [index for index, name in enumerate(columns) if name == wanted]
-    folded = wanted.strip().casefold()
-    return exact or [i for i, name in enumerate(columns) if name.strip().casefold() == folded]
+    return exact or [i for i, name in enumerate(columns) if _folded(name) == _folded(wanted)]
+
+
+def _folded(column: str) -> str:
+    return column.strip().casefold().replace(" ", "_").replace("-", "_")
 
 
 def is_prose(cell: Any) -> bool:
-    return isinstance(cell, str) and bool(cell.strip()) and not _NUMBER.fullmatch(cell.strip())
+    text = cell.strip() if isinstance(cell, str) else ""
+    return bool(text) and not _NUMBER_OR_DATE.fullmatch(text)
 
 
 def choose_column(
@@ -63,20 +68,11 @@ def read_csv(
     if titles := sum(bool(line.strip(_DELIMITERS + ' "\n')) for line in head[:above]):
         tally.skipped["lines above the header"] += titles
 
-    def rows(quoted: bool) -> Iterator[list[str]]:
+    def lines() -> Iterator[str]:
         with reopen() as text:
-            lines = islice(read_parts(text, name, lines=True), above, None)
-            yield from _rows(lines, name, above, delimiter, quoted)
+            yield from islice(read_parts(text, name, lines=True), above, None)
 
-    quoted = True
-    if delimiter == "\t":
-        # Spreadsheets quote their cells, and UER-py's files have raw quotation marks.
-        try:
-            for _ in rows(quoted):
-                pass
-        except UserError:
-            quoted = False
-    table = rows(quoted)
+    table = _rows(lines(), name, above, delimiter, delimiter != "\t" or _has_quoting(lines))
     header = next(table)
     sample = list(islice(table, SAMPLE_ROWS))
     with_prose = [i for i in range(len(header)) if any(is_prose(row[i]) for row in sample)]
@@ -88,6 +84,31 @@ def read_csv(
     column = choose_column(name, header, with_prose, wanted, tally)
     for row in chain(sample, table):
         yield row[column]
+
+
+def _has_quoting(lines: Callable[[], Iterator[str]]) -> bool:
+    """Spreadsheets quote the cells of a TSV, while in UER-py's files a quotation mark is text."""
+    try:
+        for _ in csv.reader(lines(), delimiter="\t", strict=True):
+            pass
+    except csv.Error:
+        return False
+    rest = lines()
+    header = next(rest)
+    if '"' in header or "\t" not in header:
+        return True
+    is_uer, is_raw = bool(matching(header.split("\t"), "text_a")), False
+    for line in rest:
+        if line.strip() and line.count("\t") != header.count("\t"):
+            return True  # some cell holds a tab or a line break
+        # Each line is a whole row, so a quotation left open would swallow the next one.
+        is_raw = is_raw or any(map(_is_left_open, line.split("\t")))
+        is_raw = is_raw or (is_uer and bool(_NEEDLESSLY_QUOTED.search(line)))
+    return not is_raw
+
+
+def _is_left_open(cell: str) -> bool:
+    return cell.startswith('"') and cell.count('"') % 2 == 1
 
 
 def _is_column_name(cell: str) -> bool:

@@ -1,15 +1,12 @@
 """Text and FASTA files, read in fragments of bounded size."""
 
-import bz2
-import gzip
 import io
-import lzma
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, TextIO
+from typing import BinaryIO, TextIO
 
-from hfgpt2.data.sources import Source
+from hfgpt2.data.sources import Source, decompressed
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 
@@ -28,16 +25,6 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     markers: Counter[str] = field(default_factory=Counter)  # those that the tokenizer lacks
     columns: Counter[str] = field(default_factory=Counter)  # those chosen without being named
-
-
-def decompressed(raw: BinaryIO, compression: str) -> Any:
-    if compression in (".zst", ".zstd"):
-        import pyarrow
-
-        # Unlike the zstandard package, Arrow notices a file that is cut off.
-        return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
-    opener: Any = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}.get(compression)
-    return opener(raw) if opener else raw
 
 
 def decoded(raw: BinaryIO, source: Source, encoding: str) -> TextIO:

@@ -12,8 +12,7 @@ import xxhash
 
 from hfgpt2.data.cache import Cache, beside, writing_whole
 from hfgpt2.data.encoder import Encoder
-from hfgpt2.data.sources import SIDECAR, Source
-from hfgpt2.data.text_files import decompressed
+from hfgpt2.data.sources import SIDECAR, Source, decompressed
 from hfgpt2.data.tokens import SCAN_TOKENS, TokenFile
 from hfgpt2.errors import UserError
 

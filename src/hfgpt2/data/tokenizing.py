@@ -26,7 +26,7 @@ from hfgpt2.data.cache import (
     write_json,
     writing,
 )
-from hfgpt2.data.documents import Reader, read_pieces
+from hfgpt2.data.documents import Reader, needs_end, read_pieces
 from hfgpt2.data.encoder import Encoder, Piece
 from hfgpt2.data.sources import Source
 from hfgpt2.data.text_files import Tally
@@ -176,10 +176,8 @@ def _write_tokens(
     reader = Reader(settings, encoder.end_text)
     pieces = (
         piece
-        for number, source in enumerate(sources, 1)
-        for piece in read_pieces(
-            reader, source, encoder, more_follows=more_follows or number < len(sources)
-        )
+        for source, ends in zip(sources, [*map(needs_end, sources[1:]), more_follows], strict=True)
+        for piece in read_pieces(reader, source, encoder, more_follows=ends)
     )
     # What is done is read again, for the tally, but not tokenized again.
     chunks = islice(in_chunks(pieces), done_chunks, None)
