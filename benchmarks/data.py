@@ -14,11 +14,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import chain, cycle
 from pathlib import Path
 from statistics import median
 
 BLOCK_SIZE = 1024
+CORES = len(os.sched_getaffinity(0))
 LARGE_TOKEN_FILE_BYTES = 17 << 30
 PARTS = ("speed", "memory", "start")
 
@@ -53,7 +55,7 @@ def stored_bytes(folder):
     return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
 
-def stock_side(file, tokenizer, cache):
+def stock_side(file, tokenizer, cache, processes):
     """Only the two maps count: neither the time nor the disk that loading the text takes."""
     from datasets import load_dataset
 
@@ -67,7 +69,7 @@ def stock_side(file, tokenizer, cache):
 
     rows = load_dataset("json", data_files=file, cache_dir=cache)["train"]
     text_bytes = stored_bytes(cache)
-    options = {"batched": True, "num_proc": len(os.sched_getaffinity(0))}
+    options = {"batched": True, "num_proc": processes}
     started = time.perf_counter()
     ids = rows.map(lambda batch: tokenizer(batch["text"]), remove_columns=["text"], **options)
     tokenized_bytes = stored_bytes(cache) - text_bytes
@@ -99,10 +101,16 @@ def our_side(file, tokenizer, cache):
     return time.perf_counter() - started, stored_bytes(cache) / corpus.description["train_tokens"]
 
 
-SIDES = {"stock": stock_side, "hfgpt2": our_side}
+# The stock script can use the cores in two ways. The ratio is to the faster one.
+SIDES = {
+    "stock, processes": partial(stock_side, processes=CORES),
+    "stock, threads": partial(stock_side, processes=None),
+    "hfgpt2": our_side,
+}
 
 
 def run_side(options):
+    os.environ["TOKENIZERS_PARALLELISM"] = str(options.side != "stock, processes").lower()
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
@@ -111,7 +119,7 @@ def run_side(options):
 
 
 def speed(documents, options, folder):
-    file = repeat(as_rows(documents), options.megabytes[0], folder / "speed.jsonl")
+    file = repeat(as_rows(documents), options.speed_megabytes, folder / "speed.jsonl")
     results = {side: [] for side in SIDES}
     for _ in range(options.rounds):
         for side in SIDES:
@@ -126,7 +134,8 @@ def speed(documents, options, folder):
             "fastest": max(rates),
             "bytes a token": runs[0][1],
         }
-    return figures | {"ratio": {"MB/s": figures["hfgpt2"]["MB/s"] / figures["stock"]["MB/s"]}}
+    stock = max(row["MB/s"] for side, row in figures.items() if side != "hfgpt2")
+    return figures | {"ratio": {"times the faster stock": figures["hfgpt2"]["MB/s"] / stock}}
 
 
 def memory(documents, options, folder):
@@ -136,10 +145,10 @@ def memory(documents, options, folder):
     }
     figures = {}
     for name, parts in shapes.items():
-        for megabytes in options.megabytes:
+        for megabytes in options.memory_megabytes:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 file, kept = repeat(parts, megabytes, Path(scratch, name)), Path(scratch, "kept")
-                output, _, peak = run(
+                output, seconds, peak = run(
                     *("-m", "hfgpt2", "prepare", "--json", "--train_file", file),
                     *("--output_dir", kept / "tokens", "--cache_dir", kept / "cache"),
                     *("--tokenizer_name", options.tokenizer),
@@ -147,6 +156,7 @@ def memory(documents, options, folder):
                 tokens = sum(sidecar["tokens"] for sidecar in json.loads(output).values())
                 figures[f"{name}, {megabytes:g} MB"] = {
                     "peak MB": peak,
+                    "seconds": seconds,
                     "bytes a token": stored_bytes(kept) / tokens,
                 }
     return figures
@@ -187,9 +197,8 @@ def main():
     )
     parser.add_argument("documents", type=Path, help="JSON Lines with a text column")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument(
-        "--megabytes", nargs="+", type=float, default=[100, 2000], help="speed uses the first"
-    )
+    parser.add_argument("--speed_megabytes", type=float, default=100)
+    parser.add_argument("--memory_megabytes", nargs="+", type=float, default=[100, 2000])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--json", action="store_true")
