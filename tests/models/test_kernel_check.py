@@ -34,8 +34,20 @@ def test_sound_kernels_pass_and_leave_the_config_and_the_random_state_alone(fami
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_unscaled_scores_of_real_head_sizes_raise_no_false_alarm(head_size, dtype):
+    """GPT-Neo's sharp attention magnifies rounding. The check raises if it disagrees."""
+    config = tiny.gpt_neo(hidden_size=2 * head_size, window_size=256).config
+    assert check(config, dtype) is None
+
+
 def unlaunchable(*arguments):
     raise RuntimeError("no kernel image is available")
+
+
+def renamed(q, k, v):
+    raise AssertionError("its signature no longer fits the call")
 
 
 def with_options(**changes):
@@ -48,7 +60,7 @@ def leaking(q, k, v, documents, options):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "kernel", [with_options(scale=1.0), with_options(dropout=0.0), leaking, unlaunchable]
+    "kernel", [with_options(scale=1.0), with_options(dropout=0.0), leaking, unlaunchable, renamed]
 )
 def test_broken_attention_is_named(monkeypatch, kernel, dtype):
     monkeypatch.setitem(attention.KERNELS, CHOSEN, kernel)

@@ -16,4 +16,6 @@ def multiplies(dtype: torch.dtype) -> bool:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inputs @ weight.T + bias, without autograd."""
+    if not weight.T.is_contiguous():
+        weight = weight.contiguous()  # one with gaps would get oneDNN's very slow reference loop
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

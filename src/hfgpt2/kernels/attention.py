@@ -165,7 +165,7 @@ def obstacle(kernel: str, device: torch.device, dtype: torch.dtype, head_size: i
         return None if torch.backends.cuda.is_flash_attention_available() else "PyTorch lacks it"
     try:
         version = importlib.import_module("flash_attn").__version__
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # a build for another PyTorch or CUDA fails in many ways
         return f"the flash-attn package does not load ({error})"
     return None if version.startswith("2.") else f"flash-attn {version} has no attention dropout"
 

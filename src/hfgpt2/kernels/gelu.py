@@ -29,7 +29,7 @@ class _SigmoidGelu(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor) -> Tensor:
         ctx.save_for_backward(values)
         result = values.new_empty(values.shape)
-        linear = torch.tensor(_LINEAR)
+        linear = torch.tensor(_LINEAR, dtype=torch.float32)
         for piece, out in _pieces(values, result):
             x = piece.float()
             torch.mul(_odd_cubic(x, linear, _CUBIC).sigmoid_(), x, out=out)
@@ -40,7 +40,7 @@ class _SigmoidGelu(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (values,) = ctx.saved_tensors
         result = values.new_empty(values.shape)
-        linear = torch.tensor(_LINEAR)
+        linear = torch.tensor(_LINEAR, dtype=torch.float32)
         for piece, incoming, out in _pieces(values, grad, result):
             x = piece.float()
             gate = _odd_cubic(x, linear, _CUBIC).sigmoid_()

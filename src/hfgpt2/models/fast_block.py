@@ -93,8 +93,8 @@ def _feed(
 
 
 def _normalize_again(norm: nn.LayerNorm, hidden: Tensor) -> Tensor:
-    weight, bias = norm.weight, norm.bias
-    return torch.layer_norm(hidden.to(weight.dtype), norm.normalized_shape, weight, bias, norm.eps)
+    """The norm's own arithmetic, whatever its class, without its hooks."""
+    return norm.forward(hidden.to(norm.weight.dtype))
 
 
 def _before_attention(block: Any, hidden: Tensor, recompute_norm: bool = False) -> list[Tensor]:

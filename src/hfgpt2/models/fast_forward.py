@@ -135,6 +135,8 @@ def _stock_only(model: Any, given: dict[str, Any]) -> str | None:
     input_ids, labels, mask = (given.get(key) for key in ("input_ids", "labels", "attention_mask"))
     if input_ids is None or input_ids.ndim != 2:
         return "input_ids is not [rows, length]"
+    if labels is not None and hasattr(model, "_loss_function"):  # set by model.loss_function = ...
+        return "the model has a loss_function of its own"
     # The config's use_cache is on by default, so it counts only in calls that may be decoding.
     may_decode = not (model.training or "labels" in given or "position_ids" in given)
     if given.get("use_cache", config.use_cache and may_decode):

@@ -103,4 +103,4 @@ def _set_stock_attention(model: PreTrainedModel, name: str) -> None:
     try:
         model.set_attn_implementation(name)
     except ValueError:
-        logger.info("%s has no %s attention, so it keeps its own.", type(model).__name__, name)
+        logger.warning("%s has no %s attention, so it keeps its own.", type(model).__name__, name)

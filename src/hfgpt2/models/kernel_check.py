@@ -13,14 +13,10 @@ from hfgpt2.kernels import attention
 from hfgpt2.kernels.documents import Documents
 from hfgpt2.kernels.loss import IGNORED
 from hfgpt2.models.fast_path import apply_kernels
-from hfgpt2.models.kernel_choice import KernelChoice
+from hfgpt2.models.kernel_choice import DROPOUT_RATES, KernelChoice
 
 # Several attention tiles, a ragged last one, and a vocabulary that needs padding.
 _ROWS, _LENGTH, _HEADS, _VOCABULARY, _WINDOW, _SECOND_DOCUMENT = 2, 136, 2, 211, 48, 53
-_DROPOUT_RATES = {
-    "gpt2": ("attn_pdrop", "resid_pdrop", "embd_pdrop"),
-    "gpt_neo": ("attention_dropout", "resid_dropout", "embed_dropout"),
-}
 # Relative error against fp32. A faulty kernel is off by far more; fp32 allows for TF32.
 _TOLERANCE = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.08}
 
@@ -75,7 +71,7 @@ class _Comparison:
         dtype: torch.dtype,
     ) -> None:
         self.device, self.dtype = device, dtype
-        self.dropout = getattr(config, _DROPOUT_RATES[config.model_type][0])
+        self.dropout = getattr(config, DROPOUT_RATES[config.model_type][0])
         self.random = torch.Generator().manual_seed(0)
         self.model = _stand_in(config, self.random).to(dtype).to(device, torch.float32)
         batch = _batch(choice.isolated, self.random)
@@ -90,7 +86,7 @@ class _Comparison:
             errors = {name: _error(actual[name], value) for name, value in self.expected.items()}
             if 0 < self.dropout < 1:
                 errors |= self._dropout_errors(choice)
-        except RuntimeError as error:  # how a kernel reports a card that it was not built for
+        except Exception as error:  # a card that a kernel was not built for, or a changed API
             return f"it fails with {type(error).__name__}: {error}"
         for name, size in errors.items():
             if not size <= _TOLERANCE[self.dtype]:
@@ -127,7 +123,7 @@ def _stand_in(config: PreTrainedConfig, random: torch.Generator) -> Any:
     small = copy.deepcopy(config)
     width = _HEADS * (config.hidden_size // config.num_attention_heads)
     small.update(
-        dict.fromkeys(_DROPOUT_RATES[config.model_type], 0.0)
+        dict.fromkeys(DROPOUT_RATES[config.model_type], 0.0)
         | {"hidden_size": width, "num_attention_heads": _HEADS, "num_hidden_layers": 2}
         | {"vocab_size": _VOCABULARY, "max_position_embeddings": _LENGTH}
         | {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}

@@ -12,10 +12,16 @@ from transformers import PreTrainedConfig
 from hfgpt2.errors import UserError
 from hfgpt2.kernels.attention import KERNELS, best_kernel, obstacle
 from hfgpt2.kernels.matmul import Library, can_run, fastest_library
+from hfgpt2.kernels.native import library as native_library
 from hfgpt2.settings.kernels import Checkpointing, KernelSettings
 
 logger = logging.getLogger(__name__)
 
+# The config's names for them, attention first.
+DROPOUT_RATES = {
+    "gpt2": ("attn_pdrop", "resid_pdrop", "embd_pdrop"),
+    "gpt_neo": ("attention_dropout", "resid_dropout", "embed_dropout"),
+}
 # About five minutes of an H100, the fastest case: a fifth of that repays a minute of compiling.
 _FLOPS_THAT_REPAY_COMPILING = 1e17
 # Narrower models spend too little time in matrix products to repay comparing the libraries.
@@ -84,7 +90,7 @@ def choose_kernels(
     ):
         attention = settings.attention
         if attention == "sdpa" and config.model_type == "gpt_neo":
-            logger.info("Stock GPT-Neo has no sdpa attention, so it runs with eager attention.")
+            logger.warning("Stock GPT-Neo has no sdpa attention, so it runs with eager attention.")
             attention = "eager"
         return KernelChoice(attention, settings.checkpointing, stock=True, isolated=isolated)
 
@@ -96,7 +102,7 @@ def choose_kernels(
         and device.type == "cpu"
         and config.hidden_size >= _WIDTH_THAT_REPAYS_COMPARING
     )
-    return KernelChoice(
+    choice = KernelChoice(
         attention=_attention_kernel(settings.attention, device, dtype, head_size),
         checkpointing=settings.checkpointing,
         fused_kernels=settings.fused_kernels,
@@ -106,6 +112,12 @@ def choose_kernels(
         isolated=isolated,
         head_size=head_size,
     )
+    wants_c = choice.attention == "tiled" or (compare_libraries and dtype == torch.float32)
+    if wants_c and (reason := native_library.obstacle()):
+        logger.warning("Using somewhat slower kernels written in PyTorch: %s.", reason)
+    if settings.attention == "flash" and device.type == "cuda":
+        _note_slower_gpu_attention(config, choice, device, dtype)
+    return choice
 
 
 def stock_choice(name: str, settings: KernelSettings, *, isolated: bool = False) -> KernelChoice:
@@ -115,9 +127,9 @@ def stock_choice(name: str, settings: KernelSettings, *, isolated: bool = False)
         raise UserError(f"--packing isolated: {limit}. Leave the flag out.")
     if settings.attention == "flash_attn":
         raise UserError(f"--attention flash_attn: {limit}. Use --attention sdpa.")
-    logger.info("The fast path %s, so it runs on Transformers' own code, uncompiled.", limit)
+    logger.warning("The fast path %s, so it runs on Transformers' own code, uncompiled.", limit)
     if settings.checkpointing == "selective":
-        logger.info("Selective checkpointing is off too; --checkpointing full saves memory.")
+        logger.warning("Selective checkpointing is off too; --checkpointing full saves memory.")
     return KernelChoice(
         attention="eager" if settings.attention == "eager" else "sdpa",
         checkpointing="full" if settings.checkpointing == "full" else "off",
@@ -127,20 +139,34 @@ def stock_choice(name: str, settings: KernelSettings, *, isolated: bool = False)
 
 def _attention_kernel(asked: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
     if asked == "flash":
-        best = best_kernel(device, dtype, head_size)
-        if best == "torch_flash" and importlib.util.find_spec("flash_attn"):
-            reason = obstacle("flash_attn", device, dtype, head_size)
-            logger.info("Using PyTorch's own flash attention: %s.", reason)
-        if best == "tiled":
-            reason = obstacle("native", device, dtype, head_size)
-            logger.info("Using somewhat slower kernels written in PyTorch: %s.", reason)
-        return best
+        return best_kernel(device, dtype, head_size)
     if reason := obstacle(asked, device, dtype, head_size):
         raise UserError(
             f"--attention {asked}: {reason}. Use --attention flash, which takes the best kernel "
             "that this machine has."
         )
     return asked
+
+
+def _note_slower_gpu_attention(
+    config: PreTrainedConfig, choice: KernelChoice, device: torch.device, dtype: torch.dtype
+) -> None:
+    where = device, dtype, choice.head_size
+    if choice.attention == "sdpa":
+        logger.warning(
+            "Using sdpa instead of flash attention: %s.", obstacle("torch_flash", *where)
+        )
+    if choice.attention != "torch_flash":
+        return
+    if importlib.util.find_spec("flash_attn"):
+        logger.warning("Using PyTorch's own flash attention: %s.", obstacle("flash_attn", *where))
+    local = "local" in getattr(config, "attention_layers", ())
+    if (choice.isolated or local) and getattr(config, DROPOUT_RATES[config.model_type][0]):
+        logger.warning(
+            "PyTorch's variable-length flash attention has no dropout, so %s take the slower sdpa. "
+            "Install flash-attn 2, or train without attention dropout.",
+            "packed documents" if choice.isolated else "local layers",
+        )
 
 
 def _compile_obstacle(device: torch.device) -> str | None:
@@ -166,5 +192,5 @@ def _should_compile(
     if not (long_run and settings.fused_kernels and device.type == "cuda"):
         return False
     if reason := _compile_obstacle(device):
-        logger.info("Compiling would make this run faster, but %s.", reason)
+        logger.warning("Compiling would make this run faster, but %s.", reason)
     return reason is None

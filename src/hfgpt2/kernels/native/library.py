@@ -74,6 +74,6 @@ def obstacle() -> str | None:
         load()
     except subprocess.CalledProcessError as error:
         return f"the C kernels need gcc with OpenMP ({error.cmd[0]}: {error.stderr.strip()[:200]})"
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # the latter: a user with no home folder
         return f"the C kernels need gcc and a cache folder to write to ({error})"
     return None
