@@ -11,8 +11,11 @@ import json
 import re
 import threading
 from dataclasses import dataclass, field
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+import pytest
 
 USER = "tester"
 WRITE_TOKEN = "hf_loopback_write"
@@ -68,26 +71,12 @@ class LoopbackHub:
         }
 
     def patch(self, monkeypatch, home):
-        """Point this process here. The client has read its environment already."""
-        import huggingface_hub.hf_api
-        import transformers.utils.hub
-        from huggingface_hub import close_session, constants
+        """Point this process here."""
+        _point_client(self.environment(home), monkeypatch)
 
-        environment = self.environment(home)
-        for name, value in environment.items():
-            monkeypatch.setenv(name, value)
-        for name, value in {
-            "ENDPOINT": self.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_TOKEN_PATH": environment["HF_TOKEN_PATH"],
-            "HF_HUB_CACHE": environment["HF_HUB_CACHE"],
-            "HF_HUB_DISABLE_XET": True,
-            "HF_HUB_OFFLINE": False,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", self.url)
-        monkeypatch.setattr(transformers.utils.hub, "_hf_api", None, raising=False)
-        close_session()
+    def joining(self, home):
+        """What points a forked rank here: pass it as `before` to `launch.run`."""
+        return partial(_point_client, self.environment(home), pytest.MonkeyPatch())
 
     def files(self, repo_id, branch="main"):
         return self.repos[repo_id].branches[branch]
@@ -223,6 +212,29 @@ _ROUTES = {
     "resolve": ("GET HEAD", f"/{_REPO}/resolve/{_BRANCH}/(?P<name>.+)"),
 }
 _WRITES = {"create", "auth", "branch", "squash", "preupload", "commit", "batch"}
+
+
+def _point_client(environment, monkeypatch):
+    """The client has read its environment already."""
+    import huggingface_hub.hf_api
+    import transformers.utils.hub
+    from huggingface_hub import close_session, constants
+
+    url = environment["HF_ENDPOINT"]
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    for name, value in {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_TOKEN_PATH": environment["HF_TOKEN_PATH"],
+        "HF_HUB_CACHE": environment["HF_HUB_CACHE"],
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+    monkeypatch.setattr(transformers.utils.hub, "_hf_api", None, raising=False)
+    close_session()
 
 
 def _sha(files):

@@ -12,9 +12,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
+
+import psutil
 
 from tests.support.tiny import ROOT
 
@@ -68,7 +71,7 @@ class Launch:
         self._folder = tempfile.TemporaryDirectory()
         for name in ("stdout", "stderr"):
             Path(self._folder.name, name).touch()
-        shared = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+        shared = command_environment(env)
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         self.processes = []
         for rank in range(ranks or 1):
@@ -120,21 +123,78 @@ def run(*words, **options):
     return start(*words, **options).finish()
 
 
-def command_environment(env=None):
+def command_environment(env=None, gpu=False):
+    """Cards are hidden unless asked for: most tests start more ranks than a machine has cards."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return {**os.environ, "PATH": path, "OMP_NUM_THREADS": "1", **(env or {})}
+    own = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
+    device = {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    return {**own, "PATH": path, "OMP_NUM_THREADS": "1", **device, **(env or {})}
 
 
-def run_command(*words, env=None, cwd=ROOT):
+def run_command(*words, env=None, cwd=ROOT, gpu=False):
     done = subprocess.run(
         [*map(str, words)],
-        env=command_environment(env),
+        env=command_environment(env, gpu),
         cwd=cwd,
         capture_output=True,
         text=True,
         timeout=TIMEOUT_SECONDS,
     )
     return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+class Launched:
+    """`run_clm.py` under the real DeepSpeed launcher. No process of it outlives the block."""
+
+    def __init__(self, words, ranks):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        start = ["deepspeed", "--num_gpus", ranks, "--master_port", free_port(), "run_clm.py"]
+        self.launcher = psutil.Popen(
+            [*map(str, start + words[1:])],
+            env=command_environment(),
+            cwd=ROOT,
+            stdout=self._log,
+            stderr=self._log,
+        )
+        self._family = {self.launcher}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._log.close()
+
+    def read(self):
+        return Path(self._log.name).read_text()
+
+    def ranks(self):
+        return [rank for node in self.launcher.children() for rank in node.children()]
+
+    def has_ended(self):
+        return not self._living()
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while not condition():
+            assert time.monotonic() < deadline, self.read()
+            time.sleep(0.05)
+
+    def kill(self):
+        while living := self._living():
+            for process in living:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.launcher.wait()
+
+    def _living(self):
+        living = []
+        for process in list(self._family):
+            with suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    living.append(process)
+                    self._family.update(process.children(recursive=True))
+        return living
 
 
 def read_json(path):

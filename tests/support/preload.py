@@ -4,8 +4,8 @@ import gc
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-import torch
 import transformers.models.gpt2.modeling_gpt2
 import transformers.models.gpt_neo.modeling_gpt_neo  # noqa: F401
 
@@ -14,7 +14,7 @@ import hfgpt2.reports.charts
 import hfgpt2.training.accuracy  # noqa: F401
 from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
 
-# A process that has touched CUDA cannot fork.
-if not torch.backends.cuda.is_built():
-    prepare_deepspeed("cpu")
+prepare_deepspeed("cpu")
+import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: E402, F401 (each engine would load it)
+
 gc.freeze()

@@ -60,7 +60,8 @@ def unfinished(unbroken, tmp_path):
 def test_a_killed_run_ends_bit_for_bit_the_same(dropout_model, text_file, tmp_path, ranks, more):
     def words(out):
         cadence = ("--save_steps", 4, "--logging_steps", 3, "--overwrite_output_dir")
-        return runs.flags(dropout_model, text_file, tmp_path / out, *EVALUATED, *cadence, *more)
+        evaluated = (*EVALUATED, "--validation_file", text_file)
+        return runs.flags(dropout_model, text_file, tmp_path / out, *evaluated, *cadence, *more)
 
     launch.run(*words("whole"), ranks=ranks).ok()
     kill = partial(faults.signal_after_step, 6, signal.SIGKILL)
@@ -80,9 +81,6 @@ def test_goes_on_with_other_ranks_and_stages(
 ):
     shutil.rmtree(unfinished / "checkpoint-8")
     words = two_rank_flags(model_dir, text_file, unfinished, "--deepspeed", engine)
-    words = (
-        words if engine else [word for word in words if word not in ("--deepspeed", "zero2", "")]
-    )
     done = launch.run(*words, ranks=ranks).ok()
     assert ("keeping the run's global batch of 4" in done.stderr) == (ranks != 2)
     runs.assert_follows(

@@ -79,7 +79,7 @@ def test_a_wrong_accumulation_scale_fails_the_comparison(model_dir, text_file, t
     train(
         model_dir, text_file, tmp_path, "zero2", 1, 2, before=scale_gradients_by_accumulation_again
     )
-    with pytest.raises(AssertionError, match="norms|losses"):
+    with pytest.raises(AssertionError, match=r"norms|losses"):
         assert_follows_plain_loop(tmp_path, model_dir, text_file)
 
 

@@ -14,10 +14,16 @@ def prepare_deepspeed(device_type: str) -> None:
         import deepspeed
 
     for handler in deepspeed.utils.logger.handlers:
-        if isinstance(handler, logging.StreamHandler):
+        if getattr(handler, "stream", None) is sys.stdout:
             handler.stream = sys.stderr
+    deepspeed.utils.logger.addFilter(_is_news)
     # On CPU this op is compiled at first use, for well over a minute, and leaks shared memory.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """DeepSpeed's schedulers warn of a call that their own constructor makes."""
+    return "before it has started" not in record.getMessage()
 
 
 def removed_top_level_keys() -> Collection[str]:

@@ -108,8 +108,8 @@ def _shape(hint: Any, choices: Iterable[str]) -> dict[str, Any]:
     first, origins = options[0], [typing.get_origin(option) or option for option in options]
     if origins[0] is Literal:
         return {"choices": typing.get_args(first)}
-    if isinstance(first, enum.EnumType):
-        return {"choices": tuple(typing.cast(enum.Enum, member).value for member in first)}
+    if isinstance(first, type) and issubclass(first, enum.Enum):
+        return {"choices": tuple(member.value for member in first)}
     if origins[0] in (tuple, list):
         item = typing.get_args(first)[0]
         return {"many": True, "kind": item if item in _EXPECTED else str}

@@ -81,12 +81,13 @@ def train_flags() -> dict[str, Flag]:
     flags = {name: flag for section in _SECTIONS for name, flag in flags_of(section).items()}
     for name, flag in flags_of(TrainingArguments, _TRAINER_HEADING).items():
         flags.setdefault(name, flag)
-    for name, change in {
+    changes: dict[str, dict[str, Any]] = {
         "deepspeed": {"bare": ""},
         "resume_from_checkpoint": {"bare": "true"},
         "include_num_input_tokens_seen": {"bare": "all"},
         "debug": {"many": False},
-    }.items():
+    }
+    for name, change in changes.items():
         flags[name] = dataclasses.replace(flags[name], **change)
     for alias, name in spellings.ALIASES.items():
         flags[alias] = dataclasses.replace(flags[name], name=alias, help=None, heading=None)

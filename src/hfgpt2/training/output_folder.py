@@ -95,7 +95,7 @@ def clear_earlier_run(folder: Path) -> None:
 
 
 def own_files(folder: Path, earlier_record: dict[str, Any]) -> list[str]:
-    """What earlier runs wrote here, and the model card unless the user has a README of their own."""
+    """What earlier runs wrote here, and the model card unless the user has their own README."""
     card = [] if (folder / CARD).exists() else [CARD]
     return sorted({*earlier_record.get("files", []), *card})
 

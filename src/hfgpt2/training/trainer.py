@@ -19,6 +19,8 @@ from hfgpt2.training.task import IGNORED, Batch, CausalLM
 
 
 class TaskTrainer(TrainerWithSaveHook):
+    control: Any
+
     def __init__(
         self,
         *,
@@ -71,7 +73,7 @@ class TaskTrainer(TrainerWithSaveHook):
         return share * self.ranks.world_size
 
     def step_outcome(self) -> tuple[int, float, float, dict[str, int] | None]:
-        """The tokens, loss and seconds of the step just made, and the place in the data after it."""
+        """The tokens, loss and seconds of the last step, and the place in the data after it."""
         (loss,) = self.ranks.sum(self._step_loss.item())
         return self._step_tokens, loss, time.perf_counter() - self._step_began, self._step.position
 
