@@ -2,10 +2,12 @@ import json
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from hfgpt2.commands import prepare
 from hfgpt2.data.order import BatchPlan
 from hfgpt2.errors import RunError, UserError
 from tests.support.corpora import documents, encode_rows, flat, global_batches, load
@@ -126,6 +128,14 @@ def test_the_hub_streams_without_a_download_and_seeks(hub, stream, tmp_path, tok
     with pytest.raises(RunError, match="same command") as failure:
         global_batches(corpus.train, 1)
     assert failure.value.exit_code == 1
+
+
+def test_prepare_reads_the_hub_without_a_copy(hub, tmp_path, model_dir, tokenizer):
+    words = ["--dataset_name", "openwebtext", "--streaming", "--tokenizer_name", model_dir]
+    prepare.main([*map(str, words), "--output_dir", str(tmp_path), "--cache_dir", str(tmp_path)])
+    files = [np.fromfile(tmp_path / name, "<u2") for name in ("train.bin", "val.bin")]
+    assert np.concatenate(files).tolist() == encode_rows(tokenizer, ROWS)
+    assert not list(tmp_path.glob("**/*.parquet"))
 
 
 def test_the_download_counts_against_the_free_disk(hub, tmp_path, tokenizer, shards, monkeypatch):
