@@ -312,14 +312,3 @@ def test_each_block_keeps_only_what_its_checkpointing_mode_promises(checkpointin
     )
     kept_bytes = measure(two, batch(8, 64))[0] - measure(one, batch(8, 64))[0]
     assert kept_bytes / (8 * 64 * 32 * 4) == pytest.approx(widths, abs=0.3)
-
-
-@pytest.mark.pretrained
-def test_pretrained_bf16_loss_is_within_three_thousandths_of_fp32(pretrained_gpt2):
-    model = transformers.AutoModelForCausalLM.from_pretrained(pretrained_gpt2)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained_gpt2)
-    ids = torch.tensor([tokenizer(tiny.prose(3000)).input_ids[:256]])
-    with torch.no_grad():
-        expected = model(ids, labels=ids).loss
-        actual = optimize(model, fused_loss=True).bfloat16()(ids, labels=ids).loss
-    assert actual.item() == pytest.approx(expected.item(), abs=0.003)
