@@ -143,6 +143,17 @@ def test_the_start_up_check_passes_on_a_card_and_leaves_its_generator_alone(dtyp
     assert torch.equal(torch.cuda.get_rng_state(), state)
 
 
+@SLOW
+@pytest.mark.parametrize("checkpointing", MODES)
+def test_a_user_may_compile_the_whole_model_around_the_c_kernels(monkeypatch, checkpointing):
+    find_kernel(monkeypatch, "native")
+    fast, stock = pair(tiny.gpt2(), checkpointing)
+    fused = {"fused_kernels": True, "fused_loss": True}
+    apply_kernels(fast, KernelChoice("native", checkpointing, matmul="native", **fused))
+    fast.compile(backend="aot_eager")
+    compare(fast, stock, "cpu", torch.float32)
+
+
 def test_a_users_own_loss_function_is_used_and_mentioned(caplog):
     model = optimize(tiny.gpt2(), fused_loss=True)
     model.loss_function = lambda logits, *_, **__: logits.square().mean()

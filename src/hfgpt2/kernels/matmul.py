@@ -82,8 +82,8 @@ class _Affine(torch.autograd.Function):
         return product(rows, weight.T if outputs_first else weight, library, bias)
 
     @staticmethod
-    @once_differentiable
     @torch.autocast("cpu", enabled=False)
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
         grad = grad.contiguous()

@@ -110,8 +110,8 @@ class _TiledAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     @torch.autocast("cpu", enabled=False)
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_totals = ctx.saved_tensors
         problem: _Problem = ctx.problem
@@ -140,6 +140,7 @@ class _TiledAttention(torch.autograd.Function):
         return grad_query, grad_key, grad_value, None
 
 
+@torch.compiler.disable  # it would unroll the loop over tiles, and cannot follow the masks
 def tiled_attention(
     query: Tensor,
     key: Tensor,

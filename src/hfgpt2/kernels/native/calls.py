@@ -1,4 +1,7 @@
-"""The C kernels, with tensors in and tensors out."""
+"""The C kernels, with tensors in and tensors out.
+
+The compiler must not trace these calls: it cannot see that C still needs a tensor behind a pointer.
+"""
 
 import ctypes
 from itertools import accumulate
@@ -20,6 +23,7 @@ def _floats(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
+@torch.compiler.disable
 def matmul(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
     """left @ right, or that added to a contiguous matrix in place. No autograd."""
     (rows, depth), columns = left.shape, right.shape[1]
@@ -45,6 +49,7 @@ class _Problem(ctypes.Structure):
     )
 
 
+@torch.compiler.disable
 def _run(settings: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
     """Inputs and outputs together are the first matrices of _Problem, or all of them."""
     rows = [tensor.flatten(1).float() for tensor in inputs]
@@ -74,6 +79,7 @@ class _Attention(torch.autograd.Function):
         return *grads, None
 
 
+@torch.compiler.disable
 def attention(
     query: Tensor,
     key: Tensor,
