@@ -5,7 +5,7 @@ import torch
 
 from hfgpt2.errors import RunError
 from hfgpt2.kernels import attention, loss, tiled_attention
-from hfgpt2.models import fast_block
+from hfgpt2.models import fast_block, kernel_check
 from hfgpt2.models.fast_path import choose_kernels
 from hfgpt2.models.kernel_check import check_against_stock
 from hfgpt2.settings.kernels import KernelSettings
@@ -36,10 +36,10 @@ def test_sound_kernels_pass_and_leave_the_config_and_the_random_state_alone(fami
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("head_size", [64, 128])
-def test_unscaled_scores_of_real_head_sizes_raise_no_false_alarm(head_size, dtype):
-    """GPT-Neo's sharp attention magnifies rounding. The check raises if it disagrees."""
-    config = tiny.gpt_neo(hidden_size=2 * head_size, window_size=256).config
-    assert check(config, dtype) is None
+def test_unscaled_scores_stay_well_clear_of_a_false_alarm(monkeypatch, head_size, dtype):
+    """Another device rounds differently. The check raises if it disagrees."""
+    monkeypatch.setitem(kernel_check._TOLERANCE, dtype, kernel_check._TOLERANCE[dtype] / 2)
+    check(tiny.gpt_neo(hidden_size=2 * head_size, window_size=256).config, dtype)
 
 
 def unlaunchable(*arguments):
@@ -68,10 +68,12 @@ def test_broken_attention_is_named(monkeypatch, kernel, dtype):
         check(tiny.gpt2(0.1).config, dtype)
 
 
-def test_a_lost_window_is_caught(monkeypatch):
-    monkeypatch.setitem(attention.KERNELS, CHOSEN, with_options(window=None))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("change", [{"window": None}, {"scale": 16**-0.5}], ids=str)
+def test_a_lost_window_or_an_unwanted_scale_is_caught(monkeypatch, change, dtype):
+    monkeypatch.setitem(attention.KERNELS, CHOSEN, with_options(**change))
     with pytest.raises(RunError, match="Train with --attention sdpa,"):
-        check(tiny.gpt_neo(window_size=256).config, isolated=False)
+        check(tiny.gpt_neo(window_size=256).config, dtype, isolated=False)
 
 
 def test_a_backward_pass_with_another_mask_is_caught(monkeypatch):

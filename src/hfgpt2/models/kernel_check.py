@@ -141,6 +141,10 @@ def _stand_in(config: PreTrainedConfig, random: torch.Generator) -> Any:
             # Larger than a real initialization, so that attention is far from uniform.
             is_gain = weight.ndim == 1 and name.endswith("weight")
             weight.normal_(float(is_gain), 0.7 * width**-0.5, generator=random)
+            if "q_proj" in name:
+                # GPT-Neo does not scale its scores, and large ones round badly enough in bf16 to
+                # come near the tolerance.
+                weight.mul_((width / _HEADS) ** -0.5)
     return model.train()
 
 
