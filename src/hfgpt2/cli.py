@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from hfgpt2 import __version__
 from hfgpt2.errors import RunError, UserError
-from hfgpt2.parallel import launcher
+from hfgpt2.parallel import host_memory, launcher
 from hfgpt2.settings.flags import suggestion
 
 COMMANDS = {
@@ -27,6 +27,7 @@ def main(argv: list[str] | None = None) -> None:
     # The DeepSpeed launcher puts this before the command; the environment says the same.
     words = [word for word in given if not word.startswith(("--local_rank=", "--local-rank="))]
     _log_to_stderr()
+    host_memory.use_huge_pages()
     try:
         with launcher.watched():
             _dispatch(words)

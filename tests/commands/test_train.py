@@ -43,6 +43,8 @@ def test_proteins_under_the_deepspeed_launcher(model_dir, tmp_path):
     launcher = ("deepspeed", "--num_gpus=2", "--master_port", launch.free_port(), SCRIPT)
     done = launch.run_command(*launcher, *PROTEIN_FLAGS.split(), cwd=tmp_path, env={"LC_ALL": "C"})
     assert done.ok().stdout.count("validation loss") == 1
+    for alarm in ("mismatch", "FutureWarning", "before it has started"):
+        assert alarm not in done.stderr
     record = launch.read_json(tmp_path / "out" / "run.json")
     assert [record[key] for key in ("world_size", "global_batch", "zero_stage")] == [2, 32, 2]
     assert_generates(tmp_path / "out")

@@ -50,7 +50,7 @@ def test_the_strongest_source_wins(tmp_path_factory, flag, recipe, literal):
 def test_a_flag_that_beats_a_literal_is_announced(caplog):
     settings = resolve("--deepspeed", '{"gradient_clipping": 2}', "--max_grad_norm", 0.5)
     assert settings.engine["gradient_clipping"] == 0.5
-    assert "max_grad_norm 0.5 (flag) wins over max_grad_norm 2.0 (JSON)" in caplog.text
+    assert "max_grad_norm 0.5 (flag) wins over max_grad_norm 2 (JSON)" in caplog.text
 
 
 @pytest.mark.parametrize(

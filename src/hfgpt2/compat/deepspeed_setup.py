@@ -3,8 +3,14 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Collection
 from contextlib import redirect_stdout
+
+_FALSE_ALARMS = (
+    "before it has started",  # DeepSpeed's schedulers, of a call that their own constructor makes
+    "accumulation steps mismatch",  # Accelerate, since Trainer leaves the counting to DeepSpeed
+)
 
 
 def prepare_deepspeed(device_type: str) -> None:
@@ -16,14 +22,15 @@ def prepare_deepspeed(device_type: str) -> None:
     for handler in deepspeed.utils.logger.handlers:
         if getattr(handler, "stream", None) is sys.stdout:
             handler.stream = sys.stderr
-    deepspeed.utils.logger.addFilter(_is_news)
+    for logger in (deepspeed.utils.logger, logging.getLogger("accelerate.accelerator")):
+        logger.addFilter(_is_news)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # On CPU this op is compiled at first use, for well over a minute, and leaks shared memory.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """DeepSpeed's schedulers warn of a call that their own constructor makes."""
-    return "before it has started" not in record.getMessage()
+    return not any(text in record.getMessage() for text in _FALSE_ALARMS)
 
 
 def removed_top_level_keys() -> Collection[str]:

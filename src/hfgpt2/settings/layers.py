@@ -37,6 +37,8 @@ class Layers:
 
 
 def show(value: Any) -> str:
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
     return " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
