@@ -5,10 +5,10 @@ from itertools import product
 
 PEERS = {
     "stock": "Stock Trainer as users run it (sdpa, ZeRO-2)",
-    "trainer": "Stock Trainer (sdpa, fused AdamW, no DeepSpeed)",
-    "trainer_compiled": "Stock Trainer (sdpa, fused AdamW, torch.compile)",
-    "trl": "trl SFTTrainer (chunked loss, fused AdamW)",
-    "trl_compiled": "trl SFTTrainer (chunked loss, fused AdamW, torch.compile)",
+    "trainer": "Trainer, tuned (sdpa, fused AdamW, no DeepSpeed)",
+    "trainer_compiled": "Trainer, tuned, with torch.compile",
+    "trl": "trl SFTTrainer, tuned (chunked loss, fused AdamW)",
+    "trl_compiled": "trl SFTTrainer, tuned, with torch.compile",
 }
 # Flags on top of zero2.json.
 OURS = {
@@ -22,11 +22,13 @@ LEVERS = {
     "none": "Stock model (sdpa, fused AdamW)",
     "attention": "+ our attention",
     "loss": "+ head and loss in chunks",
-    "fused": "+ fused GELU and dropout (all kernels)",
-    "onednn": "All kernels, with oneDNN's matmul in place of PyTorch's",
-    "compiled": "All kernels, compiled",
-    "selective": "All kernels, with selective checkpointing",
-    "full": "All kernels, with full checkpointing",
+    "fused": "+ fused GELU and dropout",
+    "pages": "+ reused pages, on a CPU (all levers)",
+    "native": "All levers, with our matmul in place of PyTorch's",
+    "onednn": "All levers, with oneDNN's matmul in place of PyTorch's",
+    "compiled": "All levers, compiled",
+    "selective": "All levers, with selective checkpointing",
+    "full": "All levers, with full checkpointing",
 }
 SIDES = {
     "speed": ["ours", "stock", "ours_compiled", *list(PEERS)[1:]],

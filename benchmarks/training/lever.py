@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import torch
-from peer import arguments, build_trainer, train
+from peer import CUDA, arguments, build_trainer, train
 
+from hfgpt2.kernels.native.pages import recycle_pages
 from hfgpt2.models.fast_path import KernelChoice, apply_kernels, choose_kernels
 from hfgpt2.settings.kernels import KernelSettings
 
@@ -24,6 +25,8 @@ def kernels_for(case: dict, model) -> KernelChoice:
         "attention": replace(fused, fused_kernels=False, fused_loss=False),
         "loss": replace(fused, fused_kernels=False),
         "fused": fused,
+        "pages": fused,
+        "native": replace(fused, matmul="native"),
         "onednn": replace(fused, matmul="onednn"),
         "compiled": replace(fused, compiled=True),
         "selective": replace(fused, checkpointing="selective"),
@@ -33,6 +36,8 @@ def kernels_for(case: dict, model) -> KernelChoice:
 
 if __name__ == "__main__":
     case, inputs, output = arguments()
+    if case["side"] not in ("none", "attention", "loss", "fused") and not CUDA:
+        recycle_pages()
     trainer = build_trainer(case, inputs, output)
     apply_kernels(trainer.model, kernels_for(case, trainer.model))
     train(trainer, output)

@@ -92,8 +92,8 @@ def row(side: Side, sides: list[Side], ceiling: float) -> dict[str, str]:
         return next(found, None)
 
     stock = other("none" if case.part == "levers" else "stock")
-    cells["Tokens/s"] = spread(side.rates, ",.0f")
     if case.part in ("speed", "levers"):
+        cells["Tokens/s"] = spread(side.rates, ",.0f")
         cells["Times stock"] = f"{side.rate / stock.rate:.2f}" if stock else ""
         cells["Of ceiling"] = f"{side.rate * case.shape.flops_per_token(case.length) / ceiling:.0%}"
     cells["Peak GiB"] = f"{side.peak / GIB:.2f}"

@@ -1,6 +1,7 @@
 """Run one case in a process of its own, and collect its figures."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -15,12 +16,18 @@ from pathlib import Path
 
 import psutil
 
-from .cases import LEVERS, OURS, Case
+from .cases import LEVERS, OURS, PEERS, Case
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 # A machine with no swap stalls for minutes before the kernel kills anything.
 MEMORY_FLOOR_BYTES = 400 * 2**20
+# Spares the peers their page faults, as hfgpt2 spares itself, though at a cost in memory.
+TUNED_ALLOCATOR = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+}
 
 
 def describe_machine() -> dict:
@@ -29,7 +36,8 @@ def describe_machine() -> dict:
 
 
 def measure(case: Case, machine: dict, scratch: Path) -> dict:
-    if case.side == "onednn" and (machine["hardware"][:3], case.precision) != ("CPU", "fp32"):
+    is_fp32_on_cpu = (machine["hardware"][:3], case.precision) == ("CPU", "fp32")
+    if case.side in ("native", "onednn") and not is_fp32_on_cpu:
         return {"failure": "skipped: only for fp32 on a CPU"}
     if case.side.startswith("trl") and not find_spec("trl"):
         return {"failure": "skipped: trl is not installed"}
@@ -38,7 +46,8 @@ def measure(case: Case, machine: dict, scratch: Path) -> dict:
         shape = json.dumps(asdict(case.shape))
         subprocess.run([sys.executable, HERE / "inputs.py", shape, inputs], check=True)
     output = Path(tempfile.mkdtemp(dir=scratch))
-    failure = run(command(case, inputs, output), scratch / "log.txt")
+    tuning = TUNED_ALLOCATOR if case.side in PEERS and case.side != "stock" else {}
+    failure = run(command(case, inputs, output), scratch / "log.txt", tuning)
     figures = {"failure": failure} if failure else read_figures(output)
     shutil.rmtree(output)
     return figures
@@ -76,10 +85,10 @@ def command(case: Case, inputs: Path, output: Path) -> list[str]:
     return [str(word) for word in start + rest]
 
 
-def run(words: list[str], log: Path) -> str | None:
+def run(words: list[str], log: Path, tuning: dict[str, str] | None = None) -> str | None:
     """Return why the command failed, if it did."""
     with log.open("w") as stream:
-        process = psutil.Popen(words, stdout=stream, stderr=stream)
+        process = psutil.Popen(words, stdout=stream, stderr=stream, env=os.environ | (tuning or {}))
     try:
         while process.poll() is None:
             if psutil.virtual_memory().available < MEMORY_FLOOR_BYTES:

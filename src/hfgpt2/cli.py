@@ -1,16 +1,18 @@
 """The `hfgpt2` command: pick a subcommand, set up logging, and report failures."""
 
+import gc
 import importlib
 import logging
 import sys
 import time
+from types import ModuleType
 from typing import NoReturn
 
 from tqdm import tqdm
 
 from hfgpt2 import __version__
 from hfgpt2.errors import RunError, UserError
-from hfgpt2.parallel import host_memory, launcher
+from hfgpt2.parallel import launcher
 from hfgpt2.settings.flags import suggestion
 
 COMMANDS = {
@@ -27,7 +29,6 @@ def main(argv: list[str] | None = None) -> None:
     # The DeepSpeed launcher puts this before the command; the environment says the same.
     words = [word for word in given if not word.startswith(("--local_rank=", "--local-rank="))]
     _log_to_stderr()
-    host_memory.use_huge_pages()
     try:
         with launcher.watched():
             _dispatch(words)
@@ -45,12 +46,21 @@ def _dispatch(words: list[str]) -> None:
     elif words[0] == "--version":
         print(__version__)
     elif words[0] in COMMANDS:
-        importlib.import_module(f"hfgpt2.commands.{words[0]}").main(words[1:])
+        _load(words[0]).main(words[1:])
     else:
         raise UserError(
             f"unknown command {words[0]!r}.{suggestion(words[0], COMMANDS)} "
             f"The commands are {', '.join(COMMANDS)}."
         )
+
+
+def _load(command: str) -> ModuleType:
+    """Importing makes a million lasting objects, which the collector would scan many times."""
+    gc.disable()
+    module = importlib.import_module(f"hfgpt2.commands.{command}")
+    gc.freeze()
+    gc.enable()
+    return module
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:

@@ -27,6 +27,14 @@ def test_deepspeed_builds_its_shared_memory_op_unless_told_not_to():
     assert "__compatible_ops__" in inspect.getsource(build_shm_op)
 
 
+def test_every_engine_imports_muon_which_compiles_on_import():
+    from deepspeed.runtime.zero import utils
+    from deepspeed.runtime.zero.muon import original_muon
+
+    assert "muon_optimizer import" in inspect.getsource(utils.is_zero_supported_optimizer)
+    assert "@compiler.compile" in inspect.getsource(original_muon)
+
+
 def test_deepspeed_lists_removed_keys_privately():
     assert "amp" in deepspeed_setup.removed_top_level_keys()
 

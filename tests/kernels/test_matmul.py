@@ -107,12 +107,17 @@ def test_a_library_is_left_out_where_it_would_change_the_precision():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "winner"),
-    [((3, 1, 2), "native"), ((3, 2, 1), "onednn"), ((1.1, 1, 1), "torch"), ((2, 1.1, 1), "native")],
+    ("is_amd", "seconds", "winner"),
+    [
+        (False, (3, 1, 2), "native"),
+        (False, (1.2, 1, 1), "torch"),
+        (True, (3, 2, 1), "onednn"),
+        (True, (1, 1.2, 1), "native"),
+    ],
 )
-def test_a_library_must_win_clearly(monkeypatch, seconds, winner):
+def test_a_library_must_win_clearly(monkeypatch, is_amd, seconds, winner):
     timings = dict(zip(["torch", "native", "onednn"], seconds, strict=True))
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(matmul, "_is_amd", lambda: is_amd)
     monkeypatch.setattr(matmul, "can_run", lambda *_: True)
     monkeypatch.setattr(matmul, "_layer_seconds", timings.get)
     assert matmul.fastest_library.__wrapped__(torch.float32) == winner

@@ -15,6 +15,4 @@ import hfgpt2.training.accuracy  # noqa: F401
 from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
 
 prepare_deepspeed("cpu")
-import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: E402, F401 (each engine would load it)
-
 gc.freeze()

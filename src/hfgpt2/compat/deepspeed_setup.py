@@ -5,7 +5,8 @@ import os
 import sys
 import warnings
 from collections.abc import Collection
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from unittest import mock
 
 _FALSE_ALARMS = (
     "before it has started",  # DeepSpeed's schedulers, of a call that their own constructor makes
@@ -27,6 +28,9 @@ def prepare_deepspeed(device_type: str) -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # On CPU this op is compiled at first use, for well over a minute, and leaks shared memory.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Every engine imports Muon, which we never use, and whose decorators load the whole compiler.
+    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"), suppress(ImportError):
+        import deepspeed.runtime.zero.muon.muon_optimizer
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -23,6 +23,7 @@ IGNORED = -100
 _CPU_CHUNK_LOGITS = 512 * 50_304
 _GPU_CHUNK_LOGITS = 4096 * 50_304
 _MAX_CHUNK_TOKENS = 4096
+_CACHED_LOGITS_PER_THREAD = 2**18
 # Tensor cores are much slower on rows whose length is not a multiple of this.
 _VOCABULARY_MULTIPLE = 64
 # The loss scale is not known yet, so it cannot keep a chunk's summed gradient within fp16's range.
@@ -39,6 +40,13 @@ def _softmax_in_place(logits: Tensor, targets: Tensor, vocabulary: int) -> tuple
     losses = below_top - scores.amax(-1, keepdim=True).log()
     scores.scatter_(-1, targets, scores.gather(-1, targets) - 1)
     return losses, logits.copy_(scores)
+
+
+def _softmax_in_cache(logits: Tensor, targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """The same, on so few rows at a time that its passes over them stay in a CPU's cache."""
+    rows = max(1, _CACHED_LOGITS_PER_THREAD // logits.shape[1]) * torch.get_num_threads()
+    pieces = zip(logits.split(rows), targets.split(rows), strict=True)
+    return torch.cat([_softmax_in_place(*piece, vocabulary)[0] for piece in pieces]), logits
 
 
 def _softmax_to_fuse(logits: Tensor, targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
@@ -88,7 +96,8 @@ class _HeadLoss(torch.autograd.Function):
         compiled: bool,
     ) -> Tensor:
         vocabulary, matrix = len(weight), _head_matrix(weight, hidden.dtype)
-        softmax = _compiled_softmax() if compiled else _softmax_in_place
+        eager = _softmax_in_cache if hidden.is_cpu else _softmax_in_place
+        softmax = _compiled_softmax() if compiled else eager
         counted = (targets != IGNORED)[:, None]
         targets = targets[:, None] * counted
         ctx.headroom = _FP16_HEADROOM if hidden.dtype == torch.float16 else 1

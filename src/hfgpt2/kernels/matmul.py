@@ -21,8 +21,11 @@ from hfgpt2.kernels.precision import at_least_fp32, matmul_dtype
 
 Library = Literal["torch", "native", "onednn", "widened"]
 
-# A library must win by more than timing noise, so that one machine keeps making one choice.
-_CLEAR_WIN = 1.15
+# To displace the likeliest winner a library must lead by more than timing noise, so that one
+# machine keeps making one choice, and its runs repeat bit for bit.
+_CLEAR_WIN = 1.3
+# A product that is added at once stays in the cache if it is made in pieces of this size.
+_PIECE_ELEMENTS = 2**21
 
 
 def library_for(inputs: Tensor, chosen: Library) -> Library:
@@ -56,13 +59,18 @@ def product(left: Tensor, right: Tensor, library: Library, bias: Tensor | None =
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor, library: Library) -> Tensor:
     """total + left @ right, in place, summed in fp32 or better."""
+    if total is None and left.is_cpu and left.dtype.itemsize == 2:
+        total = torch.zeros(len(left), right.shape[1], dtype=torch.float32, device="cpu")
     if total is None:
         return at_least_fp32(product(left, right, library))
     if library == "native":
         return native.matmul(left, right, total)
     if library == "torch" and total.dtype == left.dtype:
         return total.addmm_(left, right)
-    return total.add_(product(left, right, library))
+    rows = max(1, _PIECE_ELEMENTS // right.shape[1]) if left.is_cpu else len(left)
+    for part, piece in zip(total.split(rows), left.split(rows), strict=True):
+        part.add_(product(piece, right, library))
+    return total
 
 
 class _Affine(torch.autograd.Function):
@@ -121,12 +129,15 @@ def _layer_seconds(library: Library) -> float:
 def fastest_library(dtype: torch.dtype) -> Library:
     if dtype.itemsize == 2:
         return "torch" if onednn.multiplies(dtype) else "widened"
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        # With AVX2 the libraries are too close for a quick timing to tell apart.
-        on_amd = can_run("native", dtype) and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-        return "native" if on_amd else "torch"
-    libraries: list[Library] = ["torch", "native", "onednn"]
-    libraries = [library for library in libraries if can_run(library, dtype)]
+    likeliest_first: list[Library] = ["native", "onednn", "torch"]
+    if not _is_amd():
+        likeliest_first.reverse()
+    libraries = [library for library in likeliest_first if can_run(library, dtype)]
     rounds = [{library: _layer_seconds(library) for library in libraries} for _ in range(4)]
     seconds = {library: min(times[library] for times in rounds) for library in libraries}
     return next(name for name in libraries if seconds[name] <= _CLEAR_WIN * min(seconds.values()))
+
+
+def _is_amd() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "AuthenticAMD" in description.read_text()

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, set_seed
 
+from hfgpt2.kernels.native.pages import recycle_pages
 from hfgpt2.models.fast_path import KernelChoice, apply_kernels, choose_kernels
 from hfgpt2.models.kernel_check import check_against_stock
 from hfgpt2.models.loading import load_model
@@ -47,6 +48,8 @@ def checked_kernels(
         )
 
     choice = ranks.on_first(choose)
+    if choice.fused_kernels and ranks.device.type == "cpu":
+        recycle_pages()
     check_against_stock(inputs.config, choice, **where)
     return choice
 

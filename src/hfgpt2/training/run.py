@@ -10,7 +10,6 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState
 
 from hfgpt2.errors import UserError
-from hfgpt2.parallel import host_memory
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.checks import METRIC_SCHEDULES
 from hfgpt2.settings.resolve import Settings
@@ -147,8 +146,6 @@ class Run(TrainerCallback):
         skipped = bool(trainer.accelerator.optimizer_step_was_skipped)
         divergence.check_step(state, loss, skipped, self.settings.precision)
         state.data_position = position
-        if self.ranks.device.type == "cpu" and not skipped:
-            host_memory.keep_freed_memory()
         for totals in (state.whole_run, state.since_log):
             totals.add(tokens, loss, seconds)
         if budget := self.budget:

@@ -37,9 +37,9 @@ class Matrix(ctypes.Structure):
         return cls(tensor.data_ptr(), *tensor.stride())
 
 
-def build(vector_flags: list[str]) -> ctypes.CDLL:
-    command = [*shlex.split(os.environ.get("CC", "gcc")), *_FLAGS, *vector_flags]
-    identity = repr((command, platform.libc_ver(), [path.read_text() for path in _SOURCES]))
+def compile_once(command: list[str], sources: list[Path], links: list[str]) -> ctypes.CDLL:
+    texts = [path.read_text() for path in sources]
+    identity = repr((command, platform.libc_ver(), torch.__version__, texts))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hfgpt2" / "kernels"
     target = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
     if not target.exists():
@@ -47,12 +47,17 @@ def build(vector_flags: list[str]) -> ctypes.CDLL:
         # Ranks may build at once. Each renames a whole file into place, so none needs a lock.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch) / target.name
-            sources = [str(path) for path in _SOURCES if path.suffix == ".c"]
+            units = [str(path) for path in sources if path.suffix != ".h"]
             subprocess.run(
-                [*command, *sources, "-lm", "-o", built], check=True, capture_output=True, text=True
+                [*command, *units, *links, "-o", built], check=True, capture_output=True, text=True
             )
             built.replace(target)
-    library = ctypes.CDLL(str(target))
+    return ctypes.CDLL(str(target))
+
+
+def build(vector_flags: list[str]) -> ctypes.CDLL:
+    command = [*shlex.split(os.environ.get("CC", "gcc")), *_FLAGS, *vector_flags]
+    library = compile_once(command, _SOURCES, ["-lm"])
     count, pointer = ctypes.c_long, ctypes.c_void_p
     library.matmul.argtypes = [count, count, count, Matrix, Matrix, Matrix, count, pointer, count]
     library.attention.argtypes = [pointer, count, pointer, count]
