@@ -66,6 +66,8 @@ def test_a_flag_that_beats_a_literal_is_announced(caplog):
         (["--use_fast_tokenizer", "False"], "use_fast_tokenizer", False),
         (["--checkpoint_path", "p", "--run_type", "baseline"], "output_dir", "p/baseline"),
         (["--deepspeed", "--deepspeed_config", "zero3"], "deepspeed", "zero3"),
+        (["--deepspeed", "zero2", "--torch_dtype", "float32"], "precision", "fp32"),
+        (["--recipe", "openwebtext", "--run_type", "baseline"], "attention", "eager"),
         (["--save_steps", 7], "save_strategy", "steps"),
         (["--eval_steps", 7], "eval_strategy", "steps"),
     ],
@@ -95,6 +97,9 @@ def test_a_flag_that_no_longer_applies_says_why(name, caplog):
         (["--load_best_model_at_end"], "--eval_steps"),
         (["--time_budget", "12"], "Give units"),
         (["--deepspeed", "zero2", "--optim", "adafactor"], "needs whole tensors"),
+        (["--hub_strategy", "checkpoint"], "Add --push_to_hub"),
+        (["--lr_scheduler_type", "cosine_with_min_lr"], "--lr_scheduler_kwargs"),
+        (["--report_to", "neptune"], "not installed"),
         (["--deepspeed", "zeor2"], "Did you mean zero2"),
     ],
 )
@@ -142,6 +147,13 @@ def test_fp16_on_the_cpu_says_so_and_trains_in_fp32(caplog):
 def test_auto_precision(monkeypatch, device, has_bf16, expected):
     monkeypatch.setattr(hardware, "has_bf16", lambda _: has_bf16)
     assert hardware.usable_precision("auto", device, set()) == expected
+
+
+def test_more_ranks_than_cards(monkeypatch):
+    monkeypatch.setattr(hardware.torch.cuda, "device_count", lambda: 2)
+    hardware.check_cards("cuda", 2)
+    with pytest.raises(UserError, match="Launch with 2"):
+        hardware.check_cards("cuda", 8)
 
 
 def test_tokens_stay_out_of_the_record_and_the_log(caplog, tmp_path):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings import hardware
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.resolve import resolve_settings
 from hfgpt2.settings.shipped import shipped
@@ -35,6 +36,13 @@ def test_a_json_without_our_block_gets_the_speed_ups_but_no_checkpointing():
 def test_run_type_fills_in_what_a_users_json_leaves_open():
     settings = resolve({"zero_optimization": {"stage": 1}}, "--run_type", "baseline")
     assert (settings.zero_stage, settings.kernels.attention) == (1, "eager")
+
+
+def test_a_precision_that_the_json_turns_off_stays_off_unless_a_flag_asks(monkeypatch):
+    monkeypatch.setattr(hardware, "has_bf16", lambda _: True)
+    config = {"hfgpt2": {"precision": "auto"}, "bf16": {"enabled": False}}
+    assert resolve(config).precision == "fp32"
+    assert resolve(config, "--precision", "bf16").precision == "bf16"
 
 
 def test_literals_fill_in_flags(monkeypatch):
@@ -91,6 +99,7 @@ def test_a_json_saved_on_windows(tmp_path, encoding):
         ('{"scheduler": {"type": "Warmup"}}', "unknown scheduler"),
         ('{"scheduler": {"type": "WarmupLR", "params": {"x": 1}}}', "scheduler: "),
         ('{"train_batch_size": 5, "gradient_accumulation_steps": 2}', "does not divide"),
+        ('{"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}', "nvme"),
         ('{"pipeline": {"stages": 2}}', "not supported"),
     ],
 )

@@ -39,6 +39,28 @@ def poison_weights_after_step(step):
     _after_step(step, lambda model: model.transformer.ln_f.weight.data.fill_(float("nan")))
 
 
+def report_bf16(is_native):
+    from hfgpt2.settings import hardware
+
+    hardware.has_bf16 = lambda _: is_native
+
+
+def scale_losses_without_deepspeed(power):
+    """What Accelerate sets up for fp16 on a GPU. The CPU has the same scaler and fused AdamW."""
+    import torch
+    from accelerate import Accelerator
+
+    allow_fp16()
+    original = Accelerator.__init__
+
+    def init(self, *args, **kwargs):
+        original(self, *args, **kwargs)
+        self.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**power, backoff_factor=2**-8)
+        self.native_amp = True
+
+    Accelerator.__init__ = init
+
+
 def allow_fp16():
     from deepspeed.accelerator import get_accelerator
 

@@ -10,7 +10,7 @@ from tests.support import faults, launch, runs
 STEP_SECONDS = 60
 
 
-def slow_steps(kill_after=None):
+def slow_steps(kill_after=None, first_seconds=STEP_SECONDS):
     """Every step takes a minute, and nothing else takes any time."""
     from hfgpt2.training.clock import Clock
     from hfgpt2.training.trainer import TaskTrainer
@@ -19,8 +19,9 @@ def slow_steps(kill_after=None):
 
     def step_outcome(self):
         tokens, loss, _, position = outcome(self)
-        elapsed[0] += STEP_SECONDS
-        return tokens, loss, STEP_SECONDS, position
+        seconds = STEP_SECONDS if elapsed[0] else first_seconds
+        elapsed[0] += seconds
+        return tokens, loss, seconds, position
 
     TaskTrainer.step_outcome, Clock.since_launch = step_outcome, lambda _: elapsed[0]
     if kill_after:
@@ -39,6 +40,16 @@ def test_the_steps_and_the_schedule_fit_the_budget(model_dir, text_file, tmp_pat
     assert rates == sorted(rates, reverse=True)
     assert rates[-1] == pytest.approx(runs.RATE / 19)
     assert "eval_loss" in launch.read_json(tmp_path / "all_results.json")
+
+
+def test_shares_of_the_run_do_not_follow_a_slow_first_step(model_dir, text_file, tmp_path):
+    words = budget_flags(model_dir, text_file, tmp_path, "--save_steps", 0.5)
+    launch.run(*words, before=partial(slow_steps, first_seconds=300)).ok()
+    assert {path.name for path in tmp_path.glob("check*")} == {
+        "checkpoint-7",
+        "checkpoint-14",
+        "checkpoint-15",
+    }
 
 
 def test_time_lost_to_a_kill_counts(model_dir, text_file, tmp_path):

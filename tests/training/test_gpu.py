@@ -29,3 +29,12 @@ def test_follows_a_plain_loop_and_resumes(model_dir, text_file, tmp_path, engine
         assert "CPU" not in launch.read_json(out / "run.json")["hardware"]
         tolerance = 1e-3 if precision == "fp32" else 2e-2
         assert runs.history(out, "loss") == pytest.approx(expected, abs=tolerance)
+
+
+def test_fp16_without_deepspeed_evaluates_and_samples(model_dir, text_file, tmp_path):
+    more = ("--precision", "fp16", "--do_eval", "--sample_tokens", 5)
+    words = runs.flags(model_dir, text_file, tmp_path, *more)
+    done = launch.run_command(sys.executable, "-m", "hfgpt2", *words, gpu=True).ok()
+    results = launch.read_json(tmp_path / "all_results.json")
+    assert results["eval_loss"] < results["initial_eval_loss"]
+    assert "sample:" in done.stdout

@@ -87,6 +87,24 @@ def test_a_run_whose_updates_all_overflow_fails(model_dir, text_file, tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+def test_overflows_inside_a_fused_optimizer_are_seen(model_dir, text_file, tmp_path):
+    words = runs.flags(model_dir, text_file, tmp_path, "--fp16", "--precision", "fp16")
+    done = launch.run(*words, before=partial(faults.scale_losses_without_deepspeed, 32)).ok()
+    assert "step 1 made no update" in done.stderr
+    skipped = launch.read_json(tmp_path / "all_results.json")["train_skipped_steps"]
+    assert runs.history(tmp_path, "learning_rate")[skipped] == runs.RATE
+
+
+def test_a_sample_that_fails_costs_no_results(text_file, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tiny.gpt2().save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    runs.write_json(tmp_path / "model" / "generation_config.json", {"top_p": 5, "do_sample": True})
+    words = runs.flags(tmp_path / "model", text_file, tmp_path / "out", "--sample_tokens", 2)
+    assert "there is no sample" in launch.run(*words).ok().stderr
+    assert launch.read_json(tmp_path / "out" / "run.json")["status"] == "finished"
+
+
 def test_a_checkpoint_from_a_later_release_asks_for_an_upgrade(model_dir, text_file, tmp_path):
     words = runs.flags(model_dir, text_file, tmp_path / "out", "--max_steps", 1)
     launch.run(*words).ok()

@@ -12,6 +12,8 @@ import torch
 
 from tests.support import faults, launch, runs, tiny
 
+# With this, DeepSpeed takes another optimizer class.
+FP32_GRADIENTS = '{"zero_optimization": {"stage": 1}, "data_types": {"grad_accum_dtype": "fp32"}}'
 EVALUATED = ("--do_eval", "--eval_steps", 3, "--max_eval_samples", 4)
 
 
@@ -54,6 +56,7 @@ def unfinished(unbroken, tmp_path):
         (1, ("--deepspeed", "baseline")),
         (2, ("--deepspeed", "zero2", "--precision", "bf16")),
         (2, ("--deepspeed", "zero3", "--precision", "bf16", "--max_train_samples", 21)),
+        (2, ("--deepspeed", FP32_GRADIENTS, "--precision", "bf16")),
         (1, ("--deepspeed", "zero2_offload", "--streaming")),
     ],
 )
@@ -215,27 +218,6 @@ def test_too_little_disk_is_reported_before_training(model_dir, text_file, tmp_p
     assert "step 1" not in done.stderr
 
 
-@pytest.mark.parametrize(
-    "more", [(), ("--deepspeed", "zero2"), ("--deepspeed", "zero3", "--precision", "bf16")]
-)
-def test_the_best_model_is_kept_from_small_checkpoints(model_dir, text_file, tmp_path, more):
-    # Asking for the highest loss makes the first evaluation the best.
-    best = ("--load_best_model_at_end", "--greater_is_better", "--save_only_model")
-    words = runs.flags(model_dir, text_file, tmp_path, *EVALUATED, *best, *more)
-    launch.run(
-        *words, "--save_steps", 2, "--save_total_limit", 1, "--sample_tokens", 2, ranks=2
-    ).ok()
-    assert sorted(p.name for p in tmp_path.glob("checkpoint-*")) == [
-        "checkpoint-10",
-        "checkpoint-3",
-    ]
-    assert not list(tmp_path.glob("checkpoint-*/optimizer*"))
-    assert runs.same_weights(tmp_path, tmp_path / "checkpoint-3")
-    assert not runs.same_weights(tmp_path, tmp_path / "checkpoint-10")
-    results = launch.read_json(tmp_path / "all_results.json")
-    assert results["eval_loss"] == runs.history(tmp_path, "eval_loss")[1]
-
-
 def test_saving_by_time_keeps_two(model_dir, text_file, tmp_path):
     launch.run(*runs.flags(model_dir, text_file, tmp_path, "--save_minutes", 1e-6)).ok()
     assert sorted(p.name for p in tmp_path.glob("checkpoint-*")) == [
@@ -276,3 +258,22 @@ def test_fp16_skips_are_shown_and_the_loss_scale_resumes(
     assert not torch.equal(
         *(runs.weights(f)["transformer.wpe.weight"] for f in (tmp_path / "whole", dropout_model))
     )
+
+
+def test_a_machine_with_another_precision_goes_on(model_dir, text_file, tmp_path):
+    words = ["train", "--model_name_or_path", model_dir, "--train_file", text_file, "--do_train"]
+    words += ["--output_dir", tmp_path, "--deepspeed", "zero2", "--overwrite_output_dir"]
+    launch.run(*words, "--max_steps", 2, before=partial(faults.report_bf16, True)).ok()
+    done = launch.run(*words, "--max_steps", 4, before=partial(faults.report_bf16, False)).ok()
+    assert "the run was in bf16, and goes on in fp32" in done.stderr
+    assert "step 1:" not in done.stderr
+
+
+def test_another_run_is_not_mistaken_for_a_finished_one_nor_replaced_unasked(
+    model_dir, text_file, unbroken, tmp_path
+):
+    words = two_rank_flags(model_dir, text_file, shutil.copytree(unbroken, tmp_path / "out"))
+    launch.run(*words, "--per_device_train_batch_size", 16).refused("batch was 4, now 16")
+    launch.run(*words, "--seed", 1, "--resume_from_checkpoint", "false").refused("--seed was 42")
+    done = launch.run(*words, "--do_eval", "--validation_file", text_file).ok()
+    assert "not for this validation data" in done.stderr

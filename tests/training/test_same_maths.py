@@ -103,6 +103,14 @@ def test_a_jsons_optimizer_decays_every_parameter_as_deepspeed_does(model_dir, t
     assert_follows_plain_loop(out, model_dir, text_file, decay_all=True)
 
 
+def test_neftune_adds_its_noise_on_the_fast_path(model_dir, text_file, tmp_path):
+    for name, kernels in {"fast": "zero2", "stock": "baseline"}.items():
+        train(model_dir, text_file, tmp_path / name, kernels, 1, 1, "--neftune_noise_alpha", 5)
+    fast, stock = (runs.history(tmp_path / name, "loss") for name in ("fast", "stock"))
+    assert fast == pytest.approx(stock, abs=1e-4)
+    assert fast != pytest.approx(runs.plain_loop(model_dir, text_file).losses, abs=1e-4)
+
+
 def llama():
     torch.manual_seed(0)
     shape = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}

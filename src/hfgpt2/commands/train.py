@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from hfgpt2.errors import RunError
 from hfgpt2.inference.generation import generate_text
 from hfgpt2.parallel import launcher
 from hfgpt2.parallel.ranks import Ranks, joined
@@ -13,11 +14,13 @@ from hfgpt2.publishing.hub import Hub
 from hfgpt2.settings.resolve import Settings, resolve_settings
 from hfgpt2.storage import atomic
 from hfgpt2.training import output_folder
+from hfgpt2.training.checkpoints import WriteFailed
 from hfgpt2.training.evaluation_only import evaluate_only, store_evaluation
 from hfgpt2.training.inputs import Inputs, load_inputs
 from hfgpt2.training.results import Results, print_results, write_results
 from hfgpt2.training.run import Run
 from hfgpt2.training.start import choose_start
+from hfgpt2.training.stopping import Interrupted
 
 logger = logging.getLogger(__name__)
 
@@ -83,8 +86,17 @@ def _run_or_report(settings: Settings, inputs: Inputs, ranks: Ranks, hub: Hub | 
 
     on_checkpoint = hub.push_checkpoint if hub else lambda _: None
     run = Run(settings, inputs, start, ranks, launcher.launch_time(), on_checkpoint)
-    results = run.train()
-    sample = _sample(settings, inputs, run, results)
+    try:
+        results = run.train()
+    except (Interrupted, WriteFailed):
+        # All ranks get these. If one left now, the launcher would end the first in mid-upload.
+        ranks.on_first(hub.wait if hub else lambda: None)
+        raise
+    try:
+        sample = _sample(settings, inputs, run, results)
+    except (RunError, RuntimeError, ValueError) as error:
+        logger.warning("the model is saved, but there is no sample: %s", error)
+        sample = None
     if ranks.is_first:
         _write_reports(folder, run, results)
         print_results(results, as_json=settings.run.json, sample=sample)

@@ -40,7 +40,9 @@ def place() -> Place:
 
 def launch_time() -> float:
     """When the user's command began, counting the launcher's own start-up."""
-    return min(process.create_time() for process in [psutil.Process(), *_launchers()])
+    # When torchrun restarts its ranks, the time until then has been counted already.
+    is_restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    return min(p.create_time() for p in [psutil.Process(), *([] if is_restart else _launchers())])
 
 
 @contextmanager

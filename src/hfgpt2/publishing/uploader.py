@@ -8,6 +8,8 @@ from pathlib import Path
 
 from huggingface_hub.utils import disable_progress_bars
 
+from hfgpt2.storage import atomic
+
 log = logging.getLogger(__name__)
 
 
@@ -36,7 +38,7 @@ class Uploader:
             snapshot = self._scratch / str(self._count) / folder.name
             try:
                 for name in files:
-                    _keep(folder / name, snapshot / name)
+                    atomic.link_or_copy(folder / name, snapshot / name)
             except OSError:
                 shutil.rmtree(snapshot.parent, ignore_errors=True)
                 raise
@@ -70,12 +72,3 @@ class Uploader:
                 self._busy = False
                 self._changed.notify_all()
             return snapshot
-
-
-def _keep(file: Path, kept: Path) -> None:
-    """A hard link takes no time or space, and outlives the original's deletion."""
-    kept.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        kept.hardlink_to(file)
-    except OSError:  # Mounted buckets have no links.
-        shutil.copyfile(file, kept)

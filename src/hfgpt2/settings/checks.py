@@ -4,8 +4,12 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+from transformers import get_scheduler
+
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
+from hfgpt2.settings.hub import HubSettings
 from hfgpt2.settings.run import RunSettings, SaveSettings
 
 logger = logging.getLogger(__name__)
@@ -48,6 +52,7 @@ def check_combinations(
     run: RunSettings,
     data: DataSettings,
     save: SaveSettings,
+    hub: HubSettings,
     origins: Mapping[str, str],
 ) -> None:
     if not (trainer["do_train"] or trainer["do_eval"]):
@@ -60,6 +65,10 @@ def check_combinations(
 
     if data.streaming and trainer["max_steps"] < 0 and not run.time_budget:
         raise UserError("--streaming: a stream has no length. Give --max_steps or --time_budget.")
+    if data.streaming and "num_train_epochs" in origins:
+        logger.warning("--num_train_epochs has no effect: a stream has no epochs.")
+    _check_hub(hub, origins)
+    _check_libraries(trainer)
     by_epoch = [s for s in ("eval_strategy", "logging_strategy") if trainer[s] == "epoch"]
     if data.streaming and (by_epoch or save.save_strategy == "epoch"):
         name = by_epoch[0] if by_epoch else "save_strategy"
@@ -80,3 +89,29 @@ def check_combinations(
             logger.warning("--%s has no effect: the strategy is %s.", name, chosen)
     if trainer.get("train_sampling_strategy", "random") not in ("random", "sequential"):
         logger.warning("--train_sampling_strategy: blocks all have one length, so it is random.")
+
+
+def _check_hub(hub: HubSettings, origins: Mapping[str, str]) -> None:
+    if hub.push_to_hub:
+        return
+    if hub.hub_strategy in ("checkpoint", "all_checkpoints"):
+        raise UserError(f"--hub_strategy {hub.hub_strategy} uploads nothing. Add --push_to_hub.")
+    for name in origins.keys() & {"hub_strategy", "hub_model_id"}:
+        logger.warning("--%s has no effect without --push_to_hub.", name)
+
+
+def _check_libraries(trainer: Mapping[str, Any]) -> None:
+    """Try now what Trainer would first try after the data is tokenized."""
+    schedule, optimizer = trainer["lr_scheduler_type"], torch.optim.SGD([torch.zeros(1)])
+    try:
+        get_scheduler(schedule, optimizer, 1, 10**9, trainer["lr_scheduler_kwargs"])
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"--lr_scheduler_type {schedule}: {error}. Correct --lr_scheduler_kwargs."
+        ) from None
+    services = trainer["report_to"]
+    if named := set(services if isinstance(services, tuple) else ()) - {"none", "all"}:
+        from transformers.integrations import get_available_reporting_integrations
+
+        for name in named.difference(get_available_reporting_integrations()):
+            raise UserError(f"--report_to {name}: it is not installed. Install it, or give none.")

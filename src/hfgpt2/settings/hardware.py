@@ -16,6 +16,11 @@ def device_type(use_cpu: bool) -> str:
     return "cuda" if torch.cuda.is_available() and not use_cpu else "cpu"
 
 
+def check_cards(device: str, local_ranks: int) -> None:
+    if device == "cuda" and local_ranks > (cards := torch.cuda.device_count()):
+        raise UserError(f"{local_ranks} ranks cannot share {cards} GPUs. Launch with {cards}.")
+
+
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

@@ -35,6 +35,7 @@ _DESCRIPTION = (
 )
 _SECTIONS = (RunSettings, ModelSettings, DataSettings, KernelSettings, SaveSettings, HubSettings)
 _TRAINER_HEADING = "Trainer"
+_RUN_TYPES = {"baseline": "baseline", "optimized": "zero2"}
 SAMPLE_ORIGIN = "sample"
 # A few minutes on two cores.
 _SAMPLE_LIMITS = {
@@ -102,9 +103,9 @@ def resolve_settings(argv: list[str], prog: str = "hfgpt2 train") -> Settings:
         argv = ["--recipe", *argv]  # the Transformers script takes a lone file of arguments
     layers = Layers()
     values = layers.values
-    layers.fill("flag", spellings.translate(read_flags(argv, flags, prog, _DESCRIPTION)))
+    layers.fill("flag", _expanded(read_flags(argv, flags, prog, _DESCRIPTION)))
     if "recipe" in values:
-        layers.fill("recipe", spellings.translate(read_recipe(values["recipe"], flags)))
+        layers.fill("recipe", _expanded(read_recipe(values["recipe"], flags)))
     check_ranges(values)
     zero = _fill_from_json(layers)
     check_ranges(values)
@@ -115,10 +116,13 @@ def resolve_settings(argv: list[str], prog: str = "hfgpt2 train") -> Settings:
 
     run, model, data, kernels, save, hub = (build_section(s, values) for s in _SECTIONS)
     device_type = hardware.device_type(values.get("use_cpu", False))
+    hardware.check_cards(device_type, place().local_size)
     ruled_out = {name for name in ("bf16", "fp16") if values.get(name) is False}
+    if run.precision != "auto":
+        ruled_out = {name for name in ruled_out if layers.origins[name] != "JSON"}
     precision = hardware.usable_precision(run.precision, device_type, ruled_out)
     trainer = _trainer_values(values, kernels)
-    check_combinations(trainer, run, data, save, layers.origins)
+    check_combinations(trainer, run, data, save, hub, layers.origins)
 
     if zero and not trainer["do_train"]:
         logger.warning("evaluating alone has no optimizer to shard, so it runs without ZeRO.")
@@ -138,19 +142,22 @@ def resolve_settings(argv: list[str], prog: str = "hfgpt2 train") -> Settings:
     )
 
 
+def _expanded(given: dict[str, Any]) -> dict[str, Any]:
+    values = spellings.translate(given)
+    if "run_type" in values:
+        values.setdefault("deepspeed", _RUN_TYPES[values["run_type"]])
+    return values
+
+
 def _fill_from_json(layers: Layers) -> ZeroJson | None:
     values, flags = layers.values, train_flags()
-    by_run_type = {"baseline": "baseline", "optimized": "zero2"}.get(values.get("run_type", ""))
-    if by_run_type:
-        layers.fill("run_type", {"deepspeed": by_run_type}, announce=False)
     if not values.get("deepspeed"):
         return None
     zero = read_zero_json(values["deepspeed"], flags)
     layers.fill("JSON", zero.literals)
     layers.fill("JSON", batch_literals(zero, values, place().world_size))
-    if by_run_type:
-        preset = read_zero_json(str(shipped("deepspeed")[by_run_type]), flags)
-        layers.fill("run_type", preset.literals, announce=False)
+    if (preset := _RUN_TYPES.get(values.get("run_type", ""))) and preset != zero.name:
+        layers.fill("run_type", read_zero_json(str(shipped("deepspeed")[preset]), flags).literals)
     return zero
 
 

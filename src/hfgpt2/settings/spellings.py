@@ -28,6 +28,8 @@ ALIASES = {
     "val_data_path": "validation_file",
 }
 
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
 # Flags that `translate` turns into others.
 TRANSLATED = {
     name: Flag(name, bool, bare="true")
@@ -121,7 +123,7 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     for precision in ("bf16", "fp16"):
         if values.get(precision):
             assign("precision", precision, precision)
-    if dtype := {"bfloat16": "bf16", "float16": "fp16"}.get(values.get("dtype", "")):
+    if dtype := _PRECISIONS.get(values.get("dtype", "")):
         values.setdefault("precision", dtype)
     if "save_steps" in values:
         values.setdefault("save_strategy", "steps")

@@ -47,6 +47,8 @@ def engine_config(zero: ZeroJson, precision: str, trainer: Mapping[str, Any]) ->
     for key, first_stage in (("offload_optimizer", 1), ("offload_param", 3)):
         if sharding["stage"] < first_stage and sharding.pop(key, None):
             logger.warning("%s: dropped %s, which needs stage %d.", zero.name, key, first_stage)
+        if (sharding.get(key) or {}).get("device") == "nvme":
+            raise UserError(f'{zero.name}: {key} to "nvme" is not supported. Use "cpu".')
     if sharding["stage"] > 0 and trainer["optim"] not in _ELEMENTWISE_OPTIMIZERS:
         raise UserError(
             f"--optim {trainer['optim']} needs whole tensors, and ZeRO gives it flat slices. "

@@ -132,8 +132,12 @@ def _take_precision(name: str, config: dict[str, Any], literals: dict[str, Any])
     for precision in ("bf16", "fp16"):
         config[precision] = block = _block(name, config, precision)
         value = block.pop("enabled", "auto")
-        if value != "auto" and Flag(f"{precision}.enabled", bool).convert(value, name):
+        if value == "auto":
+            continue
+        if Flag(f"{precision}.enabled", bool).convert(value, name):
             enabled.append(precision)
+        else:
+            literals[precision] = False
     if literals.get("precision", "auto") not in ("auto", *enabled):
         enabled.append(literals["precision"])
     if len(enabled) > 1:

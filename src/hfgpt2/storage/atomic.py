@@ -80,6 +80,15 @@ def whole_folder(path: str | Path) -> Iterator[Path]:
             _settle(older, path)
 
 
+def link_or_copy(file: Path, kept: Path) -> None:
+    """A hard link takes no time or space, and outlives the original's deletion."""
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        kept.hardlink_to(file)
+    except OSError:  # Mounted buckets have no links.
+        shutil.copyfile(file, kept)
+
+
 def remove_folder(path: str | Path) -> None:
     """Take the name away first, so that a half-deleted folder is never seen under it."""
     path = Path(path)

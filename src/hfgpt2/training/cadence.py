@@ -23,16 +23,22 @@ class Cadence(DefaultFlowCallback):
         self._steps_per_epoch = steps_per_epoch
         self._saved_at = time.monotonic()
         self._save_steps = math.inf
+        self.fitted_steps = 0
 
     def fit(self, args: TrainingArguments, state: TrainerState, planned_steps: int) -> None:
         """Turn the cadences that are shares of the run into steps."""
         state.compute_steps(args, planned_steps)
+        self.fitted_steps = planned_steps
         self._save_steps = self._steps_between_saves(planned_steps)
 
     def saves_until(self, last_step: int) -> int:
         """How many checkpoints are sure to come before the last step's."""
         every = self._steps_between_saves(last_step)
         return int((last_step - 1) // every - self._run.step // every)
+
+    def keeps(self, best_step: int) -> bool:
+        """Whether a checkpoint that is no longer the best was wanted for its own sake."""
+        return self._save.save_strategy == "best" or best_step % self._save_steps == 0
 
     @staticmethod
     def metric_key(args: TrainingArguments) -> str:
@@ -67,9 +73,8 @@ class Cadence(DefaultFlowCallback):
     ) -> None:
         run = self._run
         was_due, run.evaluation_due = run.evaluation_due, False
-        if not was_due or not (
-            self._save.load_best_model_at_end or self._save.save_strategy == "best"
-        ):
+        wants_best = self._save.load_best_model_at_end or self._save.save_strategy == "best"
+        if not (was_due and wants_best and run.updates):
             return
         key = self.metric_key(args)
         sign = 1 if args.greater_is_better else -1

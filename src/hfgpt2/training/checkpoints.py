@@ -56,7 +56,12 @@ class Saver:
         return self.measured_seconds or self.checkpoint_bytes / _SLOW_DISK_BYTES_PER_SECOND
 
     def save_checkpoint(
-        self, step: int, best_step: int | None, tensors: WholeTensors, add: Callable[[Path], None]
+        self,
+        step: int,
+        best_step: int | None,
+        unwanted_step: int | None,
+        tensors: WholeTensors,
+        add: Callable[[Path], None],
     ) -> None:
         """All ranks gather, and the first writes. `add` puts in the small files."""
         began = time.perf_counter()
@@ -75,6 +80,8 @@ class Saver:
                 manifest.seal(partial)
             self.damaged -= {path}
             self.on_checkpoint(path)
+            if unwanted_step in (present := output_folder.own_checkpoints(self.folder)):
+                atomic.remove_folder(present[unwanted_step])
             self._remove_old(step, best_step)
 
         self._in_step(write, path, weights, optimizer or iter(()))

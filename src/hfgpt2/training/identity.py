@@ -11,7 +11,7 @@ from hfgpt2.settings.model import full_name
 from hfgpt2.settings.resolve import Settings
 
 _FLAGS = """
-    model_type model_revision config_overrides max_positions add_tokens precision seed data_seed
+    model_type model_revision config_overrides max_positions add_tokens seed data_seed
     learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim_args weight_decay
     adam_beta1 adam_beta2 adam_epsilon max_grad_norm label_smoothing_factor neftune_noise_alpha
     dataloader_drop_last train_sampling_strategy packing max_train_samples metric_for_best_model
@@ -19,6 +19,7 @@ _FLAGS = """
 _DATA = "the training data"
 _MODEL = "the starting model"
 _SAMPLED_BYTES = 2**20
+_SAMPLED_BLOCKS = 64
 
 
 def identity(settings: Settings, corpus: Corpus) -> dict[str, Any]:
@@ -33,7 +34,21 @@ def identity(settings: Settings, corpus: Corpus) -> dict[str, Any]:
         _MODEL: [_content(source) for source in sources if source],
         _DATA: corpus.fingerprint,
     }
+    # What `auto` or a JSON comes to may differ on the next machine, and that must not end the run.
+    if settings.origins.get("precision") in ("flag", "recipe"):
+        parts["--precision"] = settings.run.precision
     return json.loads(json.dumps(parts))
+
+
+def validation_mark(corpus: Corpus) -> str | None:
+    """Tells validation sets apart by their length and a few blocks, which is quick at any size."""
+    if not (blocks := corpus.validation):
+        return None
+    digest = hashlib.sha256(str(len(blocks)).encode())
+    for index in range(len(blocks) - 1, -1, -max(1, len(blocks) // _SAMPLED_BLOCKS)):
+        for run in blocks[index]:
+            digest.update(run.astype("<i8").tobytes())
+    return digest.hexdigest()
 
 
 def changes(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:

@@ -15,9 +15,9 @@ from hfgpt2.settings.checks import METRIC_SCHEDULES
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.storage import atomic
 from hfgpt2.storage.record import read_record
-from hfgpt2.storage.shards import ShardReader
 from hfgpt2.training import divergence, output_folder, schedule, summary
 from hfgpt2.training.arguments import UNLIMITED_STEPS, training_arguments
+from hfgpt2.training.best import BestWeights
 from hfgpt2.training.budget import TimeBudget
 from hfgpt2.training.cadence import Cadence
 from hfgpt2.training.checkpoints import Saver, WriteFailed, stored_optimizer_state
@@ -70,6 +70,7 @@ class Run(TrainerCallback):
         self.stepper = Stepper(self.model, settings)
         self.cadence = Cadence(state, settings.save, corpus.train.steps_per_epoch(plan), ranks)
         self.progress = Progress(state)
+        self.best = BestWeights(state, start.checkpoint)
         self.saver = Saver(
             *(settings.output_dir, settings.save, inputs, self.model, ranks),
             *(start.damaged, on_checkpoint),
@@ -143,15 +144,17 @@ class Run(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         state, trainer = self.state, self.trainer
         tokens, loss, seconds, position = trainer.step_outcome()
-        skipped = bool(trainer.accelerator.optimizer_step_was_skipped)
+        skipped = self.stepper.was_skipped(trainer)
         divergence.check_step(state, loss, skipped, self.settings.precision)
         state.data_position = position
         for totals in (state.whole_run, state.since_log):
             totals.add(tokens, loss, seconds)
+        if skipped:
+            self._plan(state.planned_steps)  # Trainer may not know, and have moved the schedule on
         if budget := self.budget:
-            is_first_fit = state.planned_steps == UNLIMITED_STEPS or state.step == 1
             self._plan(self.ranks.on_first(lambda: budget.planned_steps(state.step, seconds)))
-            if is_first_fit:
+            # A first step that compiles says little about the pace.
+            if not math.isclose(state.planned_steps, self.cadence.fitted_steps, rel_tol=0.2):
                 self.cadence.fit(trainer.args, trainer.state, state.planned_steps)
                 logger.info("About %s steps fit in the budget.", f"{state.planned_steps:,}")
         if self.ranks.is_first:
@@ -210,16 +213,24 @@ class Run(TrainerCallback):
                 trainer.lr_scheduler, trainer.optimizer
             )
         if best := state.best_step:
-            trainer.state.best_global_step = best
-            trainer.state.best_model_checkpoint = str(output_folder.checkpoint_path(folder, best))
+            self._name_best()
         self.record["steps"] = state.step
 
         def add_state(checkpoint: Path) -> None:
+            self.best.carry_into(checkpoint)
             state.write(checkpoint)
             trainer.state.save_to_json(checkpoint / output_folder.TRAINER_STATE)
             atomic.write_json(checkpoint / output_folder.RECORD, self.record)
 
-        self.saver.save_checkpoint(state.step, state.best_step, self.stepper.tensors, add_state)
+        beaten = self.best.saved_step if self.best.saved_step != best else None
+        unwanted = beaten if beaten and not self.cadence.keeps(beaten) else None
+        self.saver.save_checkpoint(state.step, best, unwanted, self.stepper.tensors, add_state)
+        self.best.found_in(output_folder.checkpoint_path(folder, state.step))
+
+    def _name_best(self) -> None:
+        logged, step = self.trainer.state, self.state.best_step or 0
+        path = output_folder.checkpoint_path(self.settings.output_dir, step)
+        logged.best_global_step, logged.best_model_checkpoint = step, str(path)
 
     def _finish(self) -> dict[str, float]:
         state, trainer, save = self.state, self.trainer, self.settings.save
@@ -236,11 +247,8 @@ class Run(TrainerCallback):
         final = state.last_evaluation if self.settings.trainer["do_eval"] else None
         if save.load_best_model_at_end and state.best_step:
             final = state.best_evaluation
-            best = output_folder.checkpoint_path(self.settings.output_dir, state.best_step)
-            trainer.state.best_model_checkpoint = str(best)
-            trainer.state.best_global_step = state.best_step
-            logger.info("Taking the best weights, those of %s.", best)
-            self.stepper.tensors.load_weights(ShardReader(best, "model"))
+            self._name_best()
+            self.stepper.tensors.load_weights(self.best.read())
         self.record.update(
             steps=state.step, model_files=self.saver.save_final_model(self.stepper.tensors)
         )
@@ -268,6 +276,7 @@ class Run(TrainerCallback):
         is_reused = self.start.replaces_run or save.keep
         freed = sum(f.stat().st_size for c in held for f in c.iterdir()) if is_reused else 0
         last = int(save.save_strategy != "no")
+        sure += 2 if save.load_best_model_at_end else 0  # the best, and the one that beats it
         self.saver.check_room(
             sure + last, math.inf if is_open_ended and last else sure + last, freed
         )

@@ -15,7 +15,7 @@ from hfgpt2.storage.record import read_record
 from hfgpt2.training import output_folder
 from hfgpt2.training.batching import Split
 from hfgpt2.training.clock import noted_seconds
-from hfgpt2.training.identity import changes, identity
+from hfgpt2.training.identity import changes, identity, validation_mark
 from hfgpt2.training.inputs import asked_split, step_limit
 from hfgpt2.training.run_state import RunState
 
@@ -52,9 +52,9 @@ class _Chooser:
         self.damaged: set[Path] = set()
 
     def choose(self, fetch_checkpoint: Callable[[], Path | None]) -> Start:
-        if self.settings.save.restart:
-            return self._new_run()
         record = read_record(self.folder)
+        if self.settings.save.restart:
+            return self._starting_over(record)
         if named := self.settings.save.named_checkpoint:
             return self._from_named(Path(named).expanduser(), record)
 
@@ -62,7 +62,7 @@ class _Chooser:
         if has_model and (changed := self._changes(record)):
             return self._replacing("a finished run", changed)
         if has_model and not self._is_longer(record):
-            return Start(self.identity, self.asked, record, finished=True)
+            return self._finished(record)
 
         if checkpoint := self._newest_whole() or fetch_checkpoint():
             if changed := self._changes(read_record(checkpoint)):
@@ -74,7 +74,34 @@ class _Chooser:
             logger.warning("%s has no whole checkpoint, so the run starts at step 0.", self.folder)
             state = RunState(seconds_used=noted_seconds(self.folder))
             return Start(self.identity, self.asked, state=state, damaged=frozenset(self.damaged))
+        return self._starting_over(record)
+
+    def _starting_over(self, record: dict[str, Any]) -> Start:
+        has_weights = any(self.folder.glob("model*.safetensors"))
+        has_weights |= bool(output_folder.own_checkpoints(self.folder))
+        if record and has_weights and (changed := self._changes(record)):
+            return self._replacing("a run", changed)
         return self._new_run()
+
+    def _finished(self, record: dict[str, Any]) -> Start:
+        was, now = record["global_batch"], self.asked.global_batch
+        micro_batch = record["settings"]["per_device_train_batch_size"]
+        # With no steps left to fit into memory, another micro-batch means another experiment.
+        if now != was and self.asked.micro_batch != micro_batch:
+            return self._replacing("a finished run", [f"the global batch was {was}, now {now}"])
+        current = self.settings.by_flag()
+        for name in ("precision", "attention", "fused_kernels"):
+            if record["settings"][name] != current[name]:
+                logger.warning("the results below are for --%s %s.", name, record["settings"][name])
+        if self._is_other_validation(record):
+            logger.warning(
+                "the results below are not for this validation data. To score the model on it, "
+                "give the folder as --model_name_or_path, with --do_eval alone."
+            )
+        return Start(self.identity, self.asked, record, finished=True)
+
+    def _is_other_validation(self, record: dict[str, Any]) -> bool:
+        return validation_mark(self.corpus) not in (None, record["validation"])
 
     def _from_named(self, checkpoint: Path, record: dict[str, Any]) -> Start:
         flag = f"--resume_from_checkpoint {checkpoint}"
@@ -110,11 +137,11 @@ class _Chooser:
         record, state = read_record(checkpoint), RunState.read(checkpoint)
         if not replaces_run:
             state.seconds_used = max(state.seconds_used, noted_seconds(self.folder))
-        if state.best_step and manifest.damage(
-            best := output_folder.checkpoint_path(self.folder, state.best_step)
-        ):
-            logger.warning("the best checkpoint, %s, is gone: the next best replaces it.", best)
-            state.best_evaluation = None
+        if state.last_evaluation and self._is_other_validation(record):
+            logger.warning("the validation data has changed, so earlier scores no longer count.")
+            state.first_evaluation = state.last_evaluation = state.best_evaluation = None
+        if (was := record["precision"]) != self.settings.precision:
+            logger.warning("the run was in %s, and goes on in %s.", was, self.settings.precision)
         split = self.asked.keeping(record["global_batch"])
         logger.info("Resuming from %s.", checkpoint)
         damaged = frozenset(self.damaged)

@@ -40,6 +40,15 @@ class Stepper:
             self._scaler.raise_error_at_min_scale = False
         elif self._is_scaled:
             self._scaler = trainer.accelerator.scaler
+            self._scale = self._scaler.get_scale()
+
+    def was_skipped(self, trainer: Trainer) -> bool:
+        """Call once after each step."""
+        if self._stage or not self._is_scaled:
+            return bool(trainer.accelerator.optimizer_step_was_skipped)
+        # A fused optimizer skips inside its own step, where Accelerate cannot see it.
+        before, self._scale = self._scale, self._scaler.get_scale()
+        return self._scale < before
 
     def loss_scaler_state(self) -> dict[str, Any] | None:
         if self._scaler is None:
@@ -57,6 +66,7 @@ class Stepper:
             vars(self._scaler).update(stored)
         else:
             self._scaler.load_state_dict(stored)
+            self._scale = self._scaler.get_scale()
 
     def _clip(self, *_hook_arguments: Any) -> None:
         """Stage 0's own clipping, which is turned off, keeps the norm to itself."""

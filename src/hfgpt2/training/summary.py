@@ -12,6 +12,7 @@ from hfgpt2.settings import hardware
 from hfgpt2.settings.layers import show
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.storage.record import VERSION
+from hfgpt2.training.identity import validation_mark
 from hfgpt2.training.inputs import Inputs
 from hfgpt2.training.start import Start
 
@@ -51,6 +52,7 @@ def new_record(
         "precision": settings.precision,
         "schedule": schedule["type"] if schedule else values["lr_scheduler_type"],
         "identity": start.identity,
+        "validation": validation_mark(inputs.corpus) or start.record.get("validation"),
         "step_limit": step_limit,
         "budget_seconds": settings.run.budget_seconds,
         "steps": start.state.step,

@@ -10,6 +10,7 @@ from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback,
 
 from hfgpt2.compat.trainer_hooks import TrainerWithSaveHook
 from hfgpt2.data.order import Step
+from hfgpt2.errors import UserError
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.training.evaluation import evaluate_blocks
 from hfgpt2.training.memory import peak_memory_bytes
@@ -42,8 +43,11 @@ class TaskTrainer(TrainerWithSaveHook):
         self.model_accepts_loss_kwargs = True
         for replaced in (DefaultFlowCallback, PrinterCallback, ProgressCallback):
             self.remove_callback(replaced)
+        try:
+            _, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
+        except ImportError as error:
+            raise UserError(f"--optim {self.args.optim.value}: {error}") from None
         if json_adam == "adam":
-            _, options = self.get_optimizer_cls_and_kwargs(self.args)
             self.optimizer_cls_and_kwargs = torch.optim.Adam, options
 
     def get_decay_parameter_names(self, model: torch.nn.Module) -> list[str]:
