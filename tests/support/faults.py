@@ -39,6 +39,15 @@ def poison_weights_after_step(step):
     _after_step(step, lambda model: model.transformer.ln_f.weight.data.fill_(float("nan")))
 
 
+def break_generation():
+    from transformers import GenerationMixin
+
+    def generate(*_, **__):
+        raise RuntimeError("out of memory")
+
+    GenerationMixin.generate = generate
+
+
 def report_bf16(is_native):
     from hfgpt2.settings import hardware
 

@@ -95,13 +95,9 @@ def test_overflows_inside_a_fused_optimizer_are_seen(model_dir, text_file, tmp_p
     assert runs.history(tmp_path, "learning_rate")[skipped] == runs.RATE
 
 
-def test_a_sample_that_fails_costs_no_results(text_file, tmp_path):
-    tokenizer = tiny.tokenizer()
-    tiny.gpt2().save_pretrained(tmp_path / "model")
-    tokenizer.save_pretrained(tmp_path / "model")
-    runs.write_json(tmp_path / "model" / "generation_config.json", {"top_p": 5, "do_sample": True})
-    words = runs.flags(tmp_path / "model", text_file, tmp_path / "out", "--sample_tokens", 2)
-    assert "there is no sample" in launch.run(*words).ok().stderr
+def test_a_sample_that_fails_costs_no_results(model_dir, text_file, tmp_path):
+    words = runs.flags(model_dir, text_file, tmp_path / "out", "--sample_tokens", 2)
+    assert "there is no sample" in launch.run(*words, before=faults.break_generation).ok().stderr
     assert launch.read_json(tmp_path / "out" / "run.json")["status"] == "finished"
 
 
