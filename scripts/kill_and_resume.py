@@ -3,7 +3,7 @@
     python -m scripts.kill_and_resume --kills 50
 
 Each run trains a tiny model with dropout under the `deepspeed` launcher and saves after every
-step, so most kills land inside a save. A kill takes all of a run's processes, or one rank.
+step, so that kills land inside saves too. A kill takes all of a run's processes, or one rank.
 """
 
 import argparse
@@ -73,6 +73,8 @@ def check_layout(
             print(f"{whole.name}: killed while {phase}", file=sys.stderr)
             for checkpoint in out.glob("checkpoint-*"):
                 assert not manifest.damage(checkpoint), checkpoint
+        kernels = [launch.read_json(side / "run.json")["kernels"] for side in (out, whole)]
+        assert kernels[0] == kernels[1], kernels
         assert runs.same_weights(out, whole), f"{out} differs from the unbroken run"
         for key in ("loss", "eval_loss"):
             assert runs.history(out, key) == runs.history(whole, key), f"{out}: {key} differs"

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import logging
 import sys
 import time
@@ -29,6 +30,8 @@ def main(argv: list[str] | None = None) -> None:
     # The DeepSpeed launcher puts this before the command; the environment says the same.
     words = [word for word in given if not word.startswith(("--local_rank=", "--local-rank="))]
     _log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample may not fit the locale
     try:
         with launcher.watched():
             _dispatch(words)

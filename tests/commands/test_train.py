@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import sys
 from functools import partial
 
 import pytest
@@ -69,6 +70,15 @@ def test_from_scratch_under_torchrun(tokenizer, text_file, tmp_path):
     record = launch.read_json(tmp_path / "out" / "run.json")
     assert (record["world_size"], record["zero_stage"]) == (2, None)
     assert_generates(tmp_path / "out")
+
+
+def write_ascii():
+    sys.stdout.reconfigure(encoding="ascii", errors="strict")
+
+
+def test_a_sample_prints_in_any_locale(model_dir, text_file, tmp_path):
+    words = runs.flags(model_dir, text_file, tmp_path, "--sample_tokens", 2, "--prompt", "Zoë")
+    assert r"Zo\xeb" in launch.run(*words, before=write_ascii).ok().stdout
 
 
 def test_with_no_flags_it_trains_on_the_sample(model_dir, tmp_path):

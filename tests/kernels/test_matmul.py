@@ -115,9 +115,12 @@ def test_a_library_is_left_out_where_it_would_change_the_precision():
         (True, (1, 1.2, 1), "native"),
     ],
 )
-def test_a_library_must_win_clearly(monkeypatch, is_amd, seconds, winner):
+def test_a_clear_win_counts_once_for_all(monkeypatch, tmp_path, is_amd, seconds, winner):
     timings = dict(zip(["torch", "native", "onednn"], seconds, strict=True))
-    monkeypatch.setattr(matmul, "_is_amd", lambda: is_amd)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(matmul, "_processor", lambda: "AuthenticAMD" if is_amd else "GenuineIntel")
     monkeypatch.setattr(matmul, "can_run", lambda *_: True)
     monkeypatch.setattr(matmul, "_layer_seconds", timings.get)
+    assert matmul.fastest_library.__wrapped__(torch.float32) == winner
+    timings[winner] = 100
     assert matmul.fastest_library.__wrapped__(torch.float32) == winner

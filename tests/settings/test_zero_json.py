@@ -93,6 +93,7 @@ def test_a_json_saved_on_windows(tmp_path, encoding):
         ('{"fp16": true}', "must be an object"),
         ('{"zero_optimisation": {"stage": 2}}', "Did you mean zero_optimization"),
         ('{"zero_optimization": {"stage": 7}}', "stage"),
+        ('{"zero_optimization": {"stage": "auto"}}', "Give 0, 1, 2 or 3"),
         ('{"hfgpt2": {"atention": "sdpa"}}', "Did you mean attention"),
         ('{"fp16": {"enabled": true}, "bf16": {"enabled": true}}', "both"),
         ('{"optimizer": {"type": "Lamb"}}', "Lamb is not supported"),

@@ -6,9 +6,10 @@ plain loop; "widened" multiplies in fp32 and rounds the result, which is the sam
 """
 
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -21,8 +22,7 @@ from hfgpt2.kernels.precision import at_least_fp32, matmul_dtype
 
 Library = Literal["torch", "native", "onednn", "widened"]
 
-# To displace the likeliest winner a library must lead by more than timing noise, so that one
-# machine keeps making one choice, and its runs repeat bit for bit.
+# To displace the likeliest winner a library must lead by more than the usual timing noise.
 _CLEAR_WIN = 1.3
 # A product that is added at once stays in the cache if it is made in pieces of this size.
 _PIECE_ELEMENTS = 2**21
@@ -129,15 +129,29 @@ def _layer_seconds(library: Library) -> float:
 def fastest_library(dtype: torch.dtype) -> Library:
     if dtype.itemsize == 2:
         return "torch" if onednn.multiplies(dtype) else "widened"
+    processor = _processor()
     likeliest_first: list[Library] = ["native", "onednn", "torch"]
-    if not _is_amd():
+    if "AuthenticAMD" not in processor:
         likeliest_first.reverse()
     libraries = [library for library in likeliest_first if can_run(library, dtype)]
+    # A busy machine upsets any timing, so the first answer stands: runs must repeat bit for bit.
+    with suppress(OSError, RuntimeError):  # the latter: a user with no home folder
+        note = native_library.cache_path((processor, libraries), ".matmul")
+        if not note.exists():
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(_timed_winner(libraries))
+        if (noted := note.read_text()) in libraries:
+            return cast(Library, noted)
+    return libraries[0]
+
+
+def _timed_winner(libraries: list[Library]) -> Library:
     rounds = [{library: _layer_seconds(library) for library in libraries} for _ in range(4)]
     seconds = {library: min(times[library] for times in rounds) for library in libraries}
     return next(name for name in libraries if seconds[name] <= _CLEAR_WIN * min(seconds.values()))
 
 
-def _is_amd() -> bool:
+def _processor() -> str:
+    """Its maker, family and model."""
     description = Path("/proc/cpuinfo")
-    return description.exists() and "AuthenticAMD" in description.read_text()
+    return "\n".join(description.read_text().splitlines()[1:5]) if description.exists() else ""

@@ -122,6 +122,8 @@ def _drop_dead_keys(name: str, config: dict[str, Any]) -> None:
         config["zero_optimization"] = sharding = {"stage": int(sharding)}
     if not isinstance(sharding, dict):
         raise UserError(f'{name}: "zero_optimization" must be an object, as in {{"stage": 2}}.')
+    if sharding.get("stage") == "auto":
+        raise UserError(f'{name}: "stage" cannot be "auto". Give 0, 1, 2 or 3.')
     _rename_old_offload_keys(sharding)
     prune(config["fp16"], DeepSpeedFP16Config, "fp16")
     prune(config["bf16"], DeepSpeedBF16Config, "bf16")

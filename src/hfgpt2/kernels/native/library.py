@@ -37,15 +37,19 @@ class Matrix(ctypes.Structure):
         return cls(tensor.data_ptr(), *tensor.stride())
 
 
+def cache_path(identity: object, suffix: str) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hfgpt2" / "kernels"
+    digest = hashlib.sha256(repr((identity, torch.__version__)).encode()).hexdigest()
+    return folder / f"{digest[:16]}{suffix}"
+
+
 def compile_once(command: list[str], sources: list[Path], links: list[str]) -> ctypes.CDLL:
     texts = [path.read_text() for path in sources]
-    identity = repr((command, platform.libc_ver(), torch.__version__, texts))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hfgpt2" / "kernels"
-    target = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    target = cache_path((command, platform.libc_ver(), texts), ".so")
     if not target.exists():
-        folder.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         # Ranks may build at once. Each renames a whole file into place, so none needs a lock.
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             built = Path(scratch) / target.name
             units = [str(path) for path in sources if path.suffix != ".h"]
             subprocess.run(
