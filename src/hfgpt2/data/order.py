@@ -13,8 +13,7 @@ import xxhash
 
 from hfgpt2.data.blocks import Block, Blocks
 from hfgpt2.errors import UserError
-
-IGNORED = -100
+from hfgpt2.kernels.loss import IGNORED
 
 MicroBatch = dict[str, torch.Tensor]
 

@@ -30,6 +30,11 @@ _VOCABULARY_MULTIPLE = 64
 _FP16_HEADROOM = 64
 
 
+def next_tokens(labels: Tensor) -> Tensor:
+    """Each position's target. The last of a row has none."""
+    return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
 def _softmax_in_place(logits: Tensor, targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
     """Each token's loss and its gradient with respect to the logits, which are overwritten."""
     logits[:, vocabulary:] = -math.inf

@@ -17,7 +17,7 @@ from hfgpt2.compat import block_checkpointing
 from hfgpt2.errors import UserError
 from hfgpt2.kernels.attention import best_kernel, obstacle
 from hfgpt2.kernels.documents import Documents
-from hfgpt2.kernels.loss import IGNORED, head_loss
+from hfgpt2.kernels.loss import IGNORED, head_loss, next_tokens
 from hfgpt2.kernels.matmul import Library, affine, library_for
 from hfgpt2.kernels.precision import matmul_dtype
 from hfgpt2.models.fast_block import Pass, drop, run_block
@@ -199,7 +199,7 @@ def _run_model(model: Any, choice: KernelChoice, given: dict[str, Any]) -> FastO
     labels, count = given.get("labels"), given.get("num_items_in_batch")
     if labels is None:
         return FastOutput(logits=model.lm_head(hidden))
-    targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).to(hidden.device)
+    targets = next_tokens(labels).to(hidden.device)
     logits = predictions = None
     if choice.fused_loss and _is_ours(model.lm_head) and model.lm_head.bias is None:
         total, predictions = model.lm_head(

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-IGNORED = -100
+from hfgpt2.kernels.loss import IGNORED, next_tokens
+
 Batch = dict[str, torch.Tensor]
 
 
@@ -22,7 +23,7 @@ class CausalLM:
         """This micro-batch's share of the mean loss over the global batch."""
         if self.fused_loss:
             return model(**batch, use_cache=False, num_items_in_batch=global_targets).loss
-        output, targets = _forward(model, batch), _targets(batch)
+        output, targets = _forward(model, batch), next_tokens(batch["labels"])
         total = _summed_loss(output.logits, targets, self.label_smoothing)
         if (balancing := getattr(output, "aux_loss", None)) is not None:
             # A mixture of experts adds this to its own loss.
@@ -32,7 +33,7 @@ class CausalLM:
 
     def score(self, model: Any, batch: Batch) -> torch.Tensor:
         """The summed loss, the count of right guesses, and the count of targets."""
-        targets = _targets(batch)
+        targets = next_tokens(batch["labels"])
         if self.fused_loss:
             output = model(**batch, use_cache=False, num_items_in_batch=1)
             total, guesses = output.loss, output.predictions
@@ -45,10 +46,6 @@ class CausalLM:
 
 def _forward(model: Any, batch: Batch) -> Any:
     return model(**{key: value for key, value in batch.items() if key != "labels"}, use_cache=False)
-
-
-def _targets(batch: Batch) -> torch.Tensor:
-    return F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
 
 
 def _summed_loss(logits: torch.Tensor, targets: torch.Tensor, smoothing: float) -> torch.Tensor:

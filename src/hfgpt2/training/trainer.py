@@ -11,12 +11,13 @@ from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback,
 from hfgpt2.compat.trainer_hooks import TrainerWithSaveHook
 from hfgpt2.data.order import Step
 from hfgpt2.errors import UserError
+from hfgpt2.kernels.loss import IGNORED
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.training.evaluation import evaluate_blocks
 from hfgpt2.training.memory import peak_memory_bytes
 from hfgpt2.training.run_state import RunState, Totals
 from hfgpt2.training.step import Stepper
-from hfgpt2.training.task import IGNORED, Batch, CausalLM
+from hfgpt2.training.task import Batch, CausalLM
 
 
 class TaskTrainer(TrainerWithSaveHook):
