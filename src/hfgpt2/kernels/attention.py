@@ -9,8 +9,11 @@ from functools import cache
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hfgpt2.kernels.documents import Documents, out_of_sight
+from hfgpt2.compat import attention_ops
+from hfgpt2.kernels import trial
+from hfgpt2.kernels.documents import Borders, Layout, out_of_sight
 from hfgpt2.kernels.native import calls as native
 from hfgpt2.kernels.native import library as native_library
 from hfgpt2.kernels.precision import at_least_fp32
@@ -18,6 +21,7 @@ from hfgpt2.kernels.tiled_attention import tiled_attention
 
 # Above 192, flash kernels have no backward pass with dropout on consumer cards.
 _FLASH_HEAD_SIZES = range(8, 193, 8)
+_TRIAL_SHAPE = (8, 1024, 12)  # rows, length, heads
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,13 @@ class Options:
     dropout: float = 0.0
 
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Documents, Options], Tensor]
+Kernel = Callable[[Tensor, Tensor, Tensor, Layout, Options], Tensor]
 
 
 def _flat(attend_tokens: Callable[..., Tensor]) -> Kernel:
     """Lift a function of [tokens, heads, head size] and the documents' lengths to rows."""
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, documents: Documents, options: Options) -> Tensor:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, documents: Layout, options: Options) -> Tensor:
         tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         return attend_tokens(*tokens, documents.lengths, **vars(options)).view(q.shape)
 
@@ -43,7 +47,7 @@ def _flat(attend_tokens: Callable[..., Tensor]) -> Kernel:
 def _each_document(attend_rows: Callable[[Tensor, Tensor, Tensor, Options], Tensor]) -> Kernel:
     """Lift a function of whole [rows, heads, length, head size] rows to packed documents."""
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, documents: Documents, options: Options) -> Tensor:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, documents: Layout, options: Options) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
             return attend_rows(*heads_first, options).transpose(1, 2)
@@ -67,7 +71,7 @@ def _eager(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
 
 
 @_each_document
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+def _sdpa_by_document(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     positions, visible = range(q.shape[2]), None
     if options.window is not None and options.window < len(positions):
         visible = ~out_of_sight(positions, positions, options.window, q.device)
@@ -82,59 +86,69 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     )
 
 
-def _torch_flash(q: Tensor, k: Tensor, v: Tensor, documents: Documents, options: Options) -> Tensor:
-    """sdpa picks PyTorch's flash kernel for plain rows; its variable-length form has no dropout."""
-    if options.dropout or not (documents.packed or options.window):
-        return _sdpa(q, k, v, documents, options)
-    from torch.nn.attention.varlen import varlen_attn
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, documents: Layout, options: Options) -> Tensor:
+    """On a GPU, documents and windows take one call, with a mask."""
+    has_kernel = q.is_cuda and q.dtype.itemsize <= 4 and q.shape[3] % 8 == 0
+    if is_plain(documents, options) or not has_kernel:
+        return _sdpa_by_document(q, k, v, documents, options)
+    bias = documents.for_card(q.shape[1]).bias(q, options.window)
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    return attention_ops.causal_with_bias(
+        q, k, v, bias, scale=options.scale, dropout=options.dropout
+    ).transpose(1, 2)
 
-    longest = max(documents.lengths)
-    output = varlen_attn(
-        q.flatten(0, 1),
-        k.flatten(0, 1),
-        v.flatten(0, 1),
-        cu_seq_q=documents.borders,
-        cu_seq_k=documents.borders,
-        max_q=longest,
-        max_k=longest,
-        scale=options.scale,
-        window_size=(_keys_to_the_left(options), 0),
+
+def _torch_flash(q: Tensor, k: Tensor, v: Tensor, documents: Layout, options: Options) -> Tensor:
+    shape, borders, longest = q.shape, None, q.shape[1]
+    if documents.packed:
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        borders, longest = documents.borders, documents.longest
+    scale, window, rate = options.scale, options.window, options.dropout
+    output = attention_ops.flash(
+        q, k, v, borders, longest, scale=scale, window=window, dropout=rate
     )
-    assert isinstance(output, Tensor)
-    return output.view(q.shape)
+    return output.view(shape)
 
 
-def _flash_attn(q: Tensor, k: Tensor, v: Tensor, documents: Documents, options: Options) -> Tensor:
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, documents: Layout, options: Options) -> Tensor:
+    """cuDNN has no documents or windows here, and rounds a dropout rate to sixteenths."""
+    if options.dropout or not is_plain(documents, options):
+        return _torch_flash(q, k, v, documents, options)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        return _sdpa_by_document(q, k, v, documents, options)
+
+
+def is_plain(documents: Layout, options: Options) -> bool:
+    return not documents.packed and options.window is None
+
+
+def _flash_attn(q: Tensor, k: Tensor, v: Tensor, documents: Layout, options: Options) -> Tensor:
     import flash_attn
 
     shared = {
         "dropout_p": options.dropout,
         "softmax_scale": options.scale,
         "causal": True,
-        "window_size": (-1, -1) if options.window is None else (_keys_to_the_left(options), 0),
+        "window_size": (-1, -1) if options.window is None else (options.window - 1, 0),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
     if not documents.packed:
         return flash_attn.flash_attn_func(q, k, v, **shared)
-    longest = max(documents.lengths)
     return flash_attn.flash_attn_varlen_func(
         q.flatten(0, 1),
         k.flatten(0, 1),
         v.flatten(0, 1),
         cu_seqlens_q=documents.borders,
         cu_seqlens_k=documents.borders,
-        max_seqlen_q=longest,
-        max_seqlen_k=longest,
+        max_seqlen_q=documents.longest,
+        max_seqlen_k=documents.longest,
         **shared,
     ).view(q.shape)
 
 
-def _keys_to_the_left(options: Options) -> int:
-    return -1 if options.window is None else options.window - 1
-
-
 # Fastest first.
 KERNELS: dict[str, Kernel] = {
+    "cudnn": _cudnn,
     "flash_attn": _flash_attn,
     "torch_flash": _torch_flash,
     "native": _flat(native.attention),
@@ -151,7 +165,7 @@ def obstacle(kernel: str, device: torch.device, dtype: torch.dtype, head_size: i
         return "it runs only on the CPU"
     if kernel == "native":
         return "it sums in fp32" if dtype == torch.float64 else native_library.obstacle()
-    if kernel not in ("flash_attn", "torch_flash"):
+    if kernel not in ("cudnn", "flash_attn", "torch_flash"):
         return None
     if device.type != "cuda":
         return "it needs a CUDA card"
@@ -161,7 +175,14 @@ def obstacle(kernel: str, device: torch.device, dtype: torch.dtype, head_size: i
         return "it needs bf16 or fp16"
     if head_size not in _FLASH_HEAD_SIZES:
         return f"it does not take heads of size {head_size}"
-    if kernel == "torch_flash":
+    if kernel == "cudnn":
+        if torch.cuda.get_device_capability(device)[0] not in (9, 10) or head_size > 128:
+            return "it is the fastest only on Hopper and Blackwell, with heads up to size 128"
+        reason = trial.objection(lambda: _compare_cudnn(device, dtype, head_size))
+        if reason:
+            trial.step_aside("cuDNN's attention", reason)
+        return reason
+    if kernel != "flash_attn":
         return None if torch.backends.cuda.is_flash_attention_available() else "PyTorch lacks it"
     try:
         version = importlib.import_module("flash_attn").__version__
@@ -170,5 +191,30 @@ def obstacle(kernel: str, device: torch.device, dtype: torch.dtype, head_size: i
     return None if version.startswith("2.") else f"flash-attn {version} has no attention dropout"
 
 
-def best_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
-    return next(name for name in KERNELS if obstacle(name, device, dtype, head_size) is None)
+def _compare_cudnn(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
+    """With the flash kernel that it would displace, on enough tokens to fill the card."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.cuda.device(device):
+        rows, length, heads = _TRIAL_SHAPE
+        values = torch.empty(4, rows, length, heads, head_size, dtype=dtype, device=device)
+        *inputs, incoming = values.normal_(generator=torch.Generator(device).manual_seed(0))
+        q, k, v = (tensor.detach().requires_grad_() for tensor in inputs)
+
+        def attend(kernel: Kernel) -> dict[str, Tensor]:
+            output = kernel(q, k, v, Borders(None, length), Options(head_size**-0.5))
+            gradients = torch.autograd.grad(output, (q, k, v), incoming)
+            named = zip(("queries", "keys", "values"), gradients, strict=True)
+            return {"the output": output.detach()} | {f"the {n}' gradient": g for n, g in named}
+
+        trial.require_same(attend(_cudnn), attend(_torch_flash), trial.TOLERANCE[dtype])
+        trial.require_no_slower(
+            trial.card_seconds(lambda: attend(_cudnn)),
+            trial.card_seconds(lambda: attend(_torch_flash)),
+        )
+
+
+def best_kernel(
+    device: torch.device, dtype: torch.dtype, head_size: int, plain: bool = False
+) -> str:
+    """`plain` attention has no dropout, packed documents or windows."""
+    names = (name for name in KERNELS if plain or name != "cudnn")
+    return next(name for name in names if obstacle(name, device, dtype, head_size) is None)

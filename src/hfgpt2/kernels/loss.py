@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from hfgpt2.kernels import trial
 from hfgpt2.kernels.matmul import Library, add_product, library_for, product
 from hfgpt2.kernels.precision import at_least_fp32, matmul_dtype
 
@@ -33,6 +34,9 @@ _CPU_SCORING_TILE = (2048, 1024)
 _VOCABULARY_MULTIPLE = 64
 # The loss scale is not known yet, so it cannot keep a chunk's summed gradient within fp16's range.
 _FP16_HEADROOM = 64
+_TRIAL_TOKENS = 128
+
+Softmax = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
 def next_tokens(labels: Tensor) -> Tensor:
@@ -69,8 +73,48 @@ def _softmax_to_fuse(logits: Tensor, targets: Tensor, vocabulary: int) -> tuple[
 
 
 @cache
-def _compiled_softmax() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]:
+def _compiled_softmax() -> Softmax:
     return torch.compile(_softmax_to_fuse)
+
+
+def _softmax_in_triton(logits: Tensor, targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
+    from hfgpt2.kernels.triton_softmax import softmax_gradient  # Triton is optional
+
+    return softmax_gradient(logits, targets, vocabulary)
+
+
+@cache
+def _card_softmax(device: torch.device, dtype: torch.dtype, vocabulary: int, width: int) -> Softmax:
+    """The Triton kernel, if on this card and vocabulary it agrees with PyTorch and is no slower."""
+
+    def compare() -> None:
+        random = torch.Generator(device).manual_seed(0)
+        logits = torch.empty(_TRIAL_TOKENS, width, dtype=dtype, device=device)
+        logits.normal_(0, 4, generator=random)
+        targets = torch.randint(vocabulary, (_TRIAL_TOKENS, 1), generator=random, device=device)
+        fused, plain = (
+            dict(zip(("the loss", "its gradient"), way(logits.clone(), targets, vocabulary)))  # noqa: B905
+            for way in (_softmax_in_triton, _softmax_in_place)
+        )
+        trial.require_same(fused, plain, trial.TOLERANCE[torch.float32])
+        trial.require_no_slower(
+            trial.card_seconds(lambda: _softmax_in_triton(logits, targets, vocabulary)),
+            trial.card_seconds(lambda: _softmax_in_place(logits, targets, vocabulary)),
+        )
+
+    with torch.cuda.device(device):
+        reason = trial.objection(compare)
+    if reason:
+        trial.step_aside("the Triton loss kernel", reason)
+    return _softmax_in_place if reason else _softmax_in_triton
+
+
+def _softmax_for(matrix: Tensor, vocabulary: int, compiled: bool) -> Softmax:
+    if matrix.is_cuda and matrix.dtype.itemsize <= 4:
+        return _card_softmax(matrix.device, matrix.dtype, vocabulary, len(matrix))
+    if matrix.is_cpu:
+        return _compiled_softmax() if compiled else _softmax_in_cache
+    return _softmax_in_place
 
 
 def _head_matrix(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -110,8 +154,7 @@ class _HeadLoss(torch.autograd.Function):
         compiled: bool,
     ) -> Tensor:
         vocabulary, matrix = len(weight), _head_matrix(weight, hidden.dtype)
-        eager = _softmax_in_cache if hidden.is_cpu else _softmax_in_place
-        softmax = _compiled_softmax() if compiled else eager
+        softmax = _softmax_for(matrix, vocabulary, compiled)
         counted = (targets != IGNORED)[:, None]
         targets = targets[:, None] * counted
         ctx.headroom = _FP16_HEADROOM if hidden.dtype == torch.float16 else 1
@@ -129,7 +172,9 @@ class _HeadLoss(torch.autograd.Function):
             if grad_hidden is not None:
                 torch.mul(product(grad, matrix, library), counted[chunk], out=grad_hidden[chunk])
             if ctx.needs_input_grad[1]:
-                inputs = hidden[chunk] * counted[chunk] / ctx.headroom
+                inputs = hidden[chunk] * counted[chunk]
+                if ctx.headroom != 1:
+                    inputs /= ctx.headroom
                 grad_weight = add_product(grad_weight, grad.T, inputs, library)
             del logits, grad
         ctx.save_for_backward(

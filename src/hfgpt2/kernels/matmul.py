@@ -59,6 +59,10 @@ def product(left: Tensor, right: Tensor, library: Library, bias: Tensor | None =
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor, library: Library) -> Tensor:
     """total + left @ right, in place, summed in fp32 or better."""
+    if left.is_cuda and left.dtype.itemsize == 2:
+        if total is None:
+            return torch.mm(left, right, out_dtype=torch.float32)
+        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     if total is None and left.is_cpu and left.dtype.itemsize == 2:
         total = torch.zeros(len(left), right.shape[1], dtype=torch.float32, device="cpu")
     if total is None:

@@ -3,17 +3,18 @@
 Every layer that has weights is still called as a module, so ZeRO-3's hooks and adapters work.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 from transformers.activations import FastGELUActivation, GELUTanh, NewGELUActivation
 
+from hfgpt2.compat.compiler import mark_varying_length
 from hfgpt2.kernels import attention
-from hfgpt2.kernels.documents import Documents
+from hfgpt2.kernels.documents import Layout
 from hfgpt2.kernels.dropout import dropout
 from hfgpt2.kernels.gelu import gelu
 from hfgpt2.kernels.precision import matmul_dtype
@@ -25,7 +26,7 @@ TANH_GELUS = (NewGELUActivation, FastGELUActivation, GELUTanh)
 class Pass(NamedTuple):
     """What all blocks share during one forward pass."""
 
-    documents: Documents
+    documents: Layout
     attention: str
     fused: bool
     compiled: bool
@@ -35,26 +36,44 @@ class Pass(NamedTuple):
 
 
 def run_block(block: Any, hidden: Tensor, this: Pass) -> Tensor:
-    if this.compiled:
-        before, after = (_compiled(half, this.recompute_activations) for half in _HALVES)
-    else:
-        before = partial(_before_attention, recompute_norm=this.recompute_norms)
-        after = partial(
-            _after_attention,
-            recompute_norm=this.recompute_norms,
-            recompute_activation=this.recompute_activations,
-        )
-    # Attention stays outside the compiled halves: it is one kernel already, and its scale, window
-    # and document lengths would each compile them anew.
     layer = _attention_layer(block)
-    projections = before(block, hidden)
-    if len(projections) == 1:
-        projections = projections[0].chunk(3, -1)
-    q, k, v = (tensor.unflatten(-1, (-1, layer.head_dim)) for tensor in projections)
-    attended = attention.KERNELS[this.attention](q, k, v, this.documents, _options(layer))
+    options = _options(layer)
+    if this.compiled and _compiles_whole(layer, this, options):
+        documents = this.documents.for_card(hidden.shape[1])
+        if documents.borders is not None:
+            mark_varying_length(documents.borders)
+        return _compiled(_whole_block)(block, hidden, this._replace(documents=documents), options)
+    before, after = map(_compiled, _HALVES) if this.compiled else _HALVES
+    recompute = this.recompute_norms, this.recompute_activations
+    attended = _attend(block, before(block, hidden, this.recompute_norms), this, options)
     if this.wanted is not None:
         hidden, attended = hidden[this.wanted][None], attended[this.wanted][None]
-    return after(block, hidden, attended.flatten(2), this.fused)
+    return after(block, hidden, attended, this.fused, *recompute)
+
+
+def _whole_block(block: Any, hidden: Tensor, this: Pass, options: attention.Options) -> Tensor:
+    recompute = this.recompute_norms, this.recompute_activations
+    attended = _attend(block, _before_attention(block, hidden, this.recompute_norms), this, options)
+    return _after_attention(block, hidden, attended, this.fused, *recompute)
+
+
+def _compiles_whole(layer: Any, this: Pass, options: attention.Options) -> bool:
+    """Otherwise attention runs between two compiled halves: the compiler cannot follow its kernel,
+    or each layer would compile anew for its own scale, or make its own copy of the mask."""
+    if this.wanted is not None or getattr(layer, "scale_attn_by_inverse_layer_idx", False):
+        return False
+    is_plain_sdpa = this.attention == "sdpa" and attention.is_plain(this.documents, options)
+    return is_plain_sdpa or this.attention in ("cudnn", "torch_flash")
+
+
+def _attend(
+    block: Any, projections: Sequence[Tensor], this: Pass, options: attention.Options
+) -> Tensor:
+    if len(projections) == 1:
+        projections = projections[0].chunk(3, -1)
+    size = _attention_layer(block).head_dim
+    q, k, v = (tensor.unflatten(-1, (-1, size)) for tensor in projections)
+    return attention.KERNELS[this.attention](q, k, v, this.documents, options).flatten(2)
 
 
 def drop(module: Any, values: Tensor, fused: bool) -> Tensor:
@@ -84,14 +103,27 @@ def _options(layer: Any) -> attention.Options:
 
 
 def _feed(
-    layers: list[nn.Module], inputs: Tensor, remake: Callable[[], Tensor] | None
+    layers: list[nn.Module],
+    function: Callable[[Tensor], Tensor],
+    source: Tensor,
+    recompute: bool,
+    again: Callable[[Tensor], Tensor] | None = None,
 ) -> list[Tensor]:
-    """Each layer's output. Given `remake`, the layers do not keep their input."""
-    # Cast once and here: autocast would make each layer a copy of its own to keep.
-    inputs = inputs.to(matmul_dtype(inputs))
-    if remake is None:
+    """Each layer's output for `function(source)`, which with `recompute` they do not keep.
+    The backward pass then calls `again`, or the function itself."""
+
+    def make(source: Tensor) -> Tensor:
+        # Cast once and here: autocast would make each layer a copy of its own to keep.
+        inputs = function(source)
+        return inputs.to(matmul_dtype(inputs))
+
+    if recompute and torch.compiler.is_compiling():
+        inputs = checkpoint(make, source, use_reentrant=False)
         return [layer(inputs) for layer in layers]
-    with forgetting(inputs, remake):
+    inputs = make(source)
+    if not recompute:
+        return [layer(inputs) for layer in layers]
+    with forgetting(inputs, partial(again or function, source)):
         return [layer(inputs) for layer in layers]
 
 
@@ -103,8 +135,7 @@ def _normalize_again(norm: nn.LayerNorm, hidden: Tensor) -> Tensor:
 def _before_attention(block: Any, hidden: Tensor, recompute_norm: bool = False) -> list[Tensor]:
     layer = _attention_layer(block)
     layers = [layer.c_attn] if _is_gpt2(layer) else [layer.q_proj, layer.k_proj, layer.v_proj]
-    remake = partial(_normalize_again, block.ln_1, hidden) if recompute_norm else None
-    return _feed(layers, block.ln_1(hidden), remake)
+    return _feed(layers, block.ln_1, hidden, recompute_norm, partial(_normalize_again, block.ln_1))
 
 
 def _after_attention(
@@ -119,29 +150,20 @@ def _after_attention(
     projection = layer.c_proj if _is_gpt2(layer) else layer.out_proj
     hidden = hidden + drop(layer.resid_dropout, projection(attended), fused)
 
-    remake = partial(_normalize_again, block.ln_2, hidden) if recompute_norm else None
-    (wide,) = _feed([mlp.c_fc], block.ln_2(hidden), remake)
+    again = partial(_normalize_again, block.ln_2)
+    (wide,) = _feed([mlp.c_fc], block.ln_2, hidden, recompute_norm, again)
     activate = gelu if fused and isinstance(mlp.act, TANH_GELUS) else mlp.act
     # An activation with weights of its own may not be at hand in the backward pass.
     recompute_activation = recompute_activation and not list(mlp.act.parameters())
-    remake = partial(activate, wide) if recompute_activation else None
-    (update,) = _feed([mlp.c_proj], activate(wide), remake)
+    (update,) = _feed([mlp.c_proj], activate, wide, recompute_activation)
     return hidden + drop(mlp.dropout, update, fused)
 
 
 _HALVES: tuple[Callable[..., Any], ...] = (_before_attention, _after_attention)
 
 
-def _keep_products() -> Any:
-    aten = torch.ops.aten
-    return create_selective_checkpoint_contexts([aten.mm.default, aten.addmm.default])
-
-
 @cache
-def _compiled(half: Callable[..., Any], selective: bool) -> Callable[..., Any]:
-    """All blocks share one compiled copy of each half."""
-
-    def checkpointed(*arguments: Any) -> Any:
-        return checkpoint(half, *arguments, use_reentrant=False, context_fn=_keep_products)
-
-    return torch.compile(checkpointed if selective else half)
+def _compiled(part: Callable[..., Any]) -> Callable[..., Any]:
+    """All blocks share one compiled copy. It draws PyTorch's own dropout masks, not the compiler's,
+    so that it can be compared with the plain path at the run's dropout rate."""
+    return torch.compile(part, options={"fallback_random": True})

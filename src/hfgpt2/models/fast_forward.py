@@ -12,19 +12,22 @@ from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 
 from hfgpt2.compat import block_checkpointing
 from hfgpt2.kernels.attention import best_kernel, obstacle
-from hfgpt2.kernels.documents import Documents
+from hfgpt2.kernels.documents import Borders, Documents, Layout
 from hfgpt2.kernels.loss import IGNORED, head_loss, next_tokens
 from hfgpt2.kernels.precision import matmul_dtype
 from hfgpt2.models.fast_block import Pass, drop, run_block
 from hfgpt2.models.fast_layers import is_ours, override, use_library
-from hfgpt2.models.kernel_choice import KernelChoice
+from hfgpt2.models.kernel_choice import KernelChoice, has_plain_attention
 
 logger = logging.getLogger(__name__)
 
+# Transformers' name for the cumulative lengths of packed documents.
+BORDERS = "cu_seq_lens_q"
 _UNDERSTOOD = {
     "input_ids",
     "labels",
     "position_ids",
+    BORDERS,
     "attention_mask",
     "num_items_in_batch",
     "use_cache",
@@ -117,18 +120,20 @@ def _changes_nothing(mask: Tensor, input_ids: Tensor, labels: Tensor | None) -> 
     return not (inside.any() | (padding & (labels != IGNORED)).any())
 
 
-def _plan_pass(model: Any, choice: KernelChoice, hidden: Tensor, documents: Documents) -> Pass:
+def plan_pass(model: Any, choice: KernelChoice, hidden: Tensor, documents: Layout) -> Pass:
     where = hidden.device, matmul_dtype(hidden), choice.head_size
     kernel = choice.attention
     if kernel == "flash":
-        kernel = best_kernel(*where)
+        kernel = best_kernel(
+            *where, plain=not documents.packed and has_plain_attention(model.config)
+        )
     elif reason := obstacle(kernel, *where):
         kernel = best_kernel(*where)
         _note_once(f"Using {kernel} attention instead of {choice.attention}: {reason}.")
     # Under ZeRO-3 a weight exists only during its own module's call.
     sharded = hasattr(model.transformer.ln_f.weight, "ds_id")
     if choice.compiled and sharded:
-        _note_once("ZeRO-3's hooks would split the compiled blocks, so only the loss is compiled.")
+        _note_once("ZeRO-3's hooks would split the compiled blocks, so they are not compiled.")
     learning = model.training and torch.is_grad_enabled()
     selective = (
         learning
@@ -151,15 +156,24 @@ def final_hidden(
     input_ids: Tensor,
     positions: Tensor | None = None,
     wanted: Tensor | None = None,
+    borders: Tensor | None = None,
 ) -> Tensor:
     """What the head is given, for a model that `install` has been applied to. With a mask of the
-    `wanted` positions, it gives those alone, as one row."""
-    trunk = model.transformer
-    documents = Documents.of(input_ids, positions)
+    `wanted` positions, it gives those alone, as one row. `borders` saves finding the documents."""
+    trunk, length = model.transformer, input_ids.shape[1]
+    documents: Layout
+    if borders is not None and positions is not None:
+        documents = Borders(borders, length)
+    else:
+        documents = Documents.of(input_ids, positions)
+    if input_ids.is_cuda:
+        documents = documents.for_card(length)
     if positions is None:
-        positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+        positions = torch.arange(length, device=input_ids.device)[None]
     hidden = drop(trunk.drop, trunk.wte(input_ids) + trunk.wpe(positions), choice.fused_kernels)
-    fast_pass = _plan_pass(model, choice, hidden, documents)
+    fast_pass = plan_pass(model, choice, hidden, documents)
+    if fast_pass.compiled:
+        hidden.requires_grad_()  # or frozen embeddings would compile the first block apart
     for number, block in enumerate(trunk.h, 1):
         is_last = number == len(trunk.h)
         hidden = block(hidden, fast_pass=fast_pass._replace(wanted=wanted if is_last else None))
@@ -167,7 +181,9 @@ def final_hidden(
 
 
 def _run_model(model: Any, choice: KernelChoice, given: dict[str, Any]) -> FastOutput:
-    hidden = final_hidden(model, choice, given["input_ids"], given.get("position_ids"))
+    hidden = final_hidden(
+        model, choice, given["input_ids"], given.get("position_ids"), borders=given.get(BORDERS)
+    )
     labels, count = given.get("labels"), given.get("num_items_in_batch")
     if labels is None:
         return FastOutput(logits=model.lm_head(hidden))

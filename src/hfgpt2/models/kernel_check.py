@@ -1,6 +1,7 @@
 """Before training, compare the chosen kernels with the stock model on this very device."""
 
 import copy
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +14,15 @@ from hfgpt2.kernels import attention
 from hfgpt2.kernels.documents import Documents
 from hfgpt2.kernels.loss import IGNORED
 from hfgpt2.kernels.matmul import product
+from hfgpt2.kernels.trial import TOLERANCE as _TOLERANCE
+from hfgpt2.kernels.trial import relative_error
 from hfgpt2.models.fast_path import apply_kernels
 from hfgpt2.models.kernel_choice import DROPOUT_RATES, KernelChoice
 
 # Several attention tiles, a ragged last one, and a vocabulary that needs padding.
 _ROWS, _LENGTH, _HEADS, _VOCABULARY, _WINDOW, _SECOND_DOCUMENT = 2, 136, 2, 211, 48, 53
-# Relative error against fp32. A faulty kernel is off by far more; fp32 allows for TF32.
-_TOLERANCE = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.08}
+_MASK_ROWS = 32
+_RATE_ROUNDING = 1 / 256  # flash kernels draw one byte for each weight
 
 
 def check_against_stock(
@@ -35,6 +38,8 @@ def check_against_stock(
         return
     device = torch.device(device)
     gpus = [device] if device.type == "cuda" else []
+    if gpus:  # There the real blocks are compiled and compared, by `compile_check`.
+        choice = replace(choice, compiled=False)
     with torch.random.fork_rng(gpus), torch.enable_grad():
         comparison = _Comparison(config, choice, device, dtype)
         if fault := comparison.fault(choice):
@@ -53,7 +58,9 @@ def _check_library(choice: KernelChoice, dtype: torch.dtype) -> None:
         return
     values = torch.randn(_LENGTH, _VOCABULARY, generator=torch.Generator().manual_seed(0))
     left, right = values.to(dtype), values.flip(0).T.to(dtype)
-    error = _error(product(left, right, choice.matmul).float(), left.float() @ right.float())
+    error = relative_error(
+        product(left, right, choice.matmul).float(), left.float() @ right.float()
+    )
     if not error <= _TOLERANCE[dtype]:
         raise RunError(
             f"The {choice.matmul} matmul is off by {error:.1%}. Train with --fused_kernels false, "
@@ -99,9 +106,11 @@ class _Comparison:
         apply_kernels(model, choice)
         try:
             actual = _loss_and_gradients(model, self.batch, choice.fused_loss)
-            errors = {name: _error(actual[name], value) for name, value in self.expected.items()}
-            if 0 < self.dropout < 1:
-                errors |= self._dropout_errors(choice)
+            errors = {
+                name: relative_error(actual[name], value) for name, value in self.expected.items()
+            }
+            if 0 < self.dropout < 1 and (fault := self._dropout_fault(choice)):
+                return fault
         except Exception as error:  # a card that a kernel was not built for, or a changed API
             return f"it fails with {type(error).__name__}: {error}"
         for name, size in errors.items():
@@ -109,29 +118,41 @@ class _Comparison:
                 return f"{name} is off by {size:.1%}"
         return None
 
-    def _dropout_errors(self, choice: KernelChoice) -> dict[str, float]:
-        """Masks differ from kernel to kernel, so check what holds for any mask.
+    def _dropout_fault(self, choice: KernelChoice) -> str | None:
+        """At the run's own rate, since PyTorch picks its kernel by the rate. Masks differ from
+        kernel to kernel, so check what holds for any mask.
 
-        With equal scores and values of 1, each output is the share of its keys that were kept,
-        rescaled, and the values' gradients must add up to the same.
+        With equal scores, each value that a query sees reaches it with the same weight, or is
+        dropped. Each of the first keys has a column of the values to itself, which shows its mask.
         """
-        shape = (_ROWS, _LENGTH, _HEADS, choice.head_size)
+        size, rate = min(choice.head_size, _LENGTH // 2), self.dropout
+        shape = (_MASK_ROWS, _LENGTH, _HEADS, choice.head_size)
         zeros = torch.zeros(shape, device=self.device, dtype=self.dtype)
-        values = torch.ones_like(zeros, requires_grad=True)
-        documents = Documents.of(self.batch["input_ids"], self.batch.get("position_ids"))
-        options = attention.Options(1.0, dropout=0.5)
-        output = attention.KERNELS[choice.attention](zeros, zeros, values, documents, options)
-        # Weighting each query by its own deviation makes another mask's sum come out near zero.
-        deviation = output.detach() - 1
-        (grad,) = torch.autograd.grad(output, values, deviation)
-        forward_sum = (output.detach().float() * deviation.float()).sum()
-        return {
-            "the spread of attention dropout": float(deviation.float().std() < 0.05),
-            "the scale of attention dropout": float(deviation.float().mean().abs() > 0.2),
-            "the gradient of attention dropout": float(
-                _error(grad.float().sum(), forward_sum) > 0.2
-            ),
+        values = zeros.clone()
+        values[:, :size, :, :size] = torch.eye(size)[:, None]
+        positions = torch.arange(_LENGTH).repeat(_MASK_ROWS, 1)
+        positions[:, -1] = 0  # a second document
+        documents = Documents.of(zeros[:, :, 0, 0], positions if choice.isolated else None)
+        options = attention.Options(1.0, dropout=rate)
+        torch.manual_seed(0)
+        kernel = attention.KERNELS[choice.attention]
+        output = kernel(zeros, zeros, values.requires_grad_(), documents, options)
+        seen = output[:, size:-1, :, :size].float()
+        keys_seen = torch.arange(size + 1, _LENGTH, device=self.device)[:, None, None]
+        weights, dropped = seen.detach() * keys_seen, (seen == 0).float()
+        # Only dropped places get a gradient, so the values get none unless the masks differ.
+        (leaked,) = torch.autograd.grad(seen, values, dropped)
+        leak = leaked[:, :size, :, :size].diagonal(0, 1, 3).float().sum()
+        chance = 5 * math.sqrt(rate * (1 - rate) / dropped.numel()) + _RATE_ROUNDING
+        deviations = {
+            "rate": ((dropped.mean() - rate).abs(), chance),
+            "scale": ((weights.amax() * (1 - rate) - 1).abs(), 0.03),
+            "gradient": (leak / (dropped / keys_seen).sum().clamp(min=1e-9), 0.01),
         }
+        for name, (deviation, allowed) in deviations.items():
+            if not float(deviation) <= allowed:
+                return f"the {name} of attention dropout is off by {float(deviation):.1%}"
+        return None
 
 
 def _stand_in(config: PreTrainedConfig, random: torch.Generator) -> Any:
@@ -187,7 +208,3 @@ def _loss_and_gradients(model: Any, batch: dict[str, Tensor], fused: bool) -> di
         f"the gradient of {name}": weight.grad.float() / scale
         for name, weight in model.named_parameters()
     }
-
-
-def _error(actual: Tensor, expected: Tensor) -> float:
-    return float((actual - expected).norm() / expected.norm())

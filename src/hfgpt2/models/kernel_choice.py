@@ -42,6 +42,7 @@ class KernelChoice:
     compiled: bool = False
     isolated: bool = False
     head_size: int = 0
+    graphed: bool | None = None  # micro-batches are replayed as a CUDA graph; None until tried
 
     def describe(self) -> str:
         parts = {
@@ -69,6 +70,12 @@ class KernelChoice:
 def has_fast_path(config: PreTrainedConfig) -> bool:
     is_causal = task_of(config) == "clm" and getattr(config, "is_causal", True)
     return config.model_type in ("gpt2", "gpt_neo") and is_causal
+
+
+def has_plain_attention(config: PreTrainedConfig) -> bool:
+    """With no dropout and no windows."""
+    has_windows = "local" in getattr(config, "attention_layers", ())
+    return not (has_windows or getattr(config, DROPOUT_RATES[config.model_type][0]))
 
 
 def choose_kernels(
@@ -101,8 +108,9 @@ def choose_kernels(
     head_size = config.hidden_size // config.num_attention_heads
     compiled = _should_compile(config, settings, device, planned_tokens)
     compare_libraries = not compiled and _compares_libraries(config, settings, device)
+    plain = not isolated and has_plain_attention(config)
     choice = KernelChoice(
-        attention=_attention_kernel(settings.attention, device, dtype, head_size),
+        attention=_attention_kernel(settings.attention, device, dtype, head_size, plain),
         checkpointing=settings.checkpointing,
         fused_kernels=settings.fused_kernels,
         fused_loss=fused_loss and settings.fused_kernels,
@@ -115,7 +123,7 @@ def choose_kernels(
     if wants_c and (reason := native_library.obstacle()):
         logger.warning("Using somewhat slower kernels written in PyTorch: %s.", reason)
     if settings.attention == "flash" and device.type == "cuda":
-        _note_slower_gpu_attention(config, choice, device, dtype)
+        _note_slower_gpu_attention(choice, device, dtype)
     return choice
 
 
@@ -163,9 +171,11 @@ def stock_choice(name: str, settings: KernelSettings, *, isolated: bool = False)
     )
 
 
-def _attention_kernel(asked: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+def _attention_kernel(
+    asked: str, device: torch.device, dtype: torch.dtype, head_size: int, plain: bool
+) -> str:
     if asked == "flash":
-        return best_kernel(device, dtype, head_size)
+        return best_kernel(device, dtype, head_size, plain)
     if reason := obstacle(asked, device, dtype, head_size):
         raise UserError(
             f"--attention {asked}: {reason}. Use --attention flash, which takes the best kernel "
@@ -175,24 +185,15 @@ def _attention_kernel(asked: str, device: torch.device, dtype: torch.dtype, head
 
 
 def _note_slower_gpu_attention(
-    config: PreTrainedConfig, choice: KernelChoice, device: torch.device, dtype: torch.dtype
+    choice: KernelChoice, device: torch.device, dtype: torch.dtype
 ) -> None:
     where = device, dtype, choice.head_size
     if choice.attention == "sdpa":
         logger.warning(
             "Using sdpa instead of flash attention: %s.", obstacle("torch_flash", *where)
         )
-    if choice.attention != "torch_flash":
-        return
-    if importlib.util.find_spec("flash_attn"):
+    if choice.attention == "torch_flash" and importlib.util.find_spec("flash_attn"):
         logger.warning("Using PyTorch's own flash attention: %s.", obstacle("flash_attn", *where))
-    local = "local" in getattr(config, "attention_layers", ())
-    if (choice.isolated or local) and getattr(config, DROPOUT_RATES[config.model_type][0]):
-        logger.warning(
-            "PyTorch's variable-length flash attention has no dropout, so %s take the slower sdpa. "
-            "Install flash-attn 2, or train without attention dropout.",
-            "packed documents" if choice.isolated else "local layers",
-        )
 
 
 def _compile_obstacle(device: torch.device) -> str | None:

@@ -21,3 +21,6 @@ class KernelSettings:
     )
     fused_kernels: bool = flag(True, "chunked loss, fused GELU and optimizer, fast dropout, matmul")
     torch_compile: bool | None = flag(None, "compile; by default, only where the run gains by it")
+    cuda_graphs: bool | None = flag(
+        None, "replay micro-batches as a CUDA graph; by default, only where the run gains by it"
+    )

@@ -28,7 +28,7 @@ from hfgpt2.settings.recipe import read_recipe
 from hfgpt2.settings.run import RunSettings, SaveSettings
 from hfgpt2.settings.shipped import shipped
 from hfgpt2.settings.task import TaskSettings, task_defaults
-from hfgpt2.settings.zero_engine import check_schedule, engine_config
+from hfgpt2.settings.zero_engine import check_schedule, engine_config, shards_nothing
 from hfgpt2.settings.zero_json import ZeroJson, batch_literals, read_zero_json
 
 logger = logging.getLogger(__name__)
@@ -88,10 +88,16 @@ class Settings:
     json_schedule: dict[str, Any] | None
     task: TaskSettings = dataclasses.field(default_factory=TaskSettings)
     lora: LoraSettings = dataclasses.field(default_factory=LoraSettings)
+    skips_engine: bool = False  # ZeRO's step runs on one GPU, without DeepSpeed's engine
 
     @property
     def zero_stage(self) -> int | None:
         return self.engine["zero_optimization"]["stage"] if self.engine else None
+
+    @property
+    def engine_stage(self) -> int | None:
+        """None where no engine runs."""
+        return None if self.skips_engine else self.zero_stage
 
     def by_flag(self) -> dict[str, Any]:
         """Every value but the tokens."""
@@ -176,6 +182,7 @@ def resolve_settings(
             fit_engine_to_pipeline(zero.name, engine)
     if trainer["do_train"]:
         check_optimizer(trainer["optim"], engine["zero_optimization"]["stage"] if engine else None)
+    may_skip_engine = kernels.fused_kernels and not run.keep_deepspeed_engine
     return Settings(
         *(run, model, data, kernels, save, hub),
         trainer=trainer,
@@ -188,6 +195,9 @@ def resolve_settings(
         json_schedule=_checked_schedule(zero, values),
         task=task,
         lora=lora,
+        skips_engine=bool(
+            engine and may_skip_engine and shards_nothing(engine, device_type, world_size)
+        ),
     )
 
 

@@ -33,6 +33,9 @@ class RunSettings:
     prompt: str = flag("", "how the sample after training begins")
     sample_tokens: int = flag(40, "the length of that sample; 0 for none")
     json: bool = flag(False, "print the results as JSON")
+    keep_deepspeed_engine: bool = flag(
+        False, "run ZeRO 1 or 2 on DeepSpeed's engine even on one GPU, where it shards nothing"
+    )
 
     @property
     def budget_seconds(self) -> float | None:

@@ -18,7 +18,12 @@ _CADENCE = (
     *("eval_strategy", "eval_steps", "eval_delay"),
     *("save_strategy", "save_steps", "save_minutes"),
 )
-_STOCK = {"checkpointing": "off", "fused_kernels": False, "torch_compile": False}
+_STOCK = {
+    "checkpointing": "off",
+    "fused_kernels": False,
+    "torch_compile": False,
+    "cuda_graphs": False,
+}
 
 
 def setup_flags(settings: Settings, folder: Path) -> dict[str, list[str]]:

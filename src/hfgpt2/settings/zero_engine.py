@@ -4,7 +4,7 @@ import copy
 import inspect
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,6 +13,9 @@ from hfgpt2.errors import UserError
 from hfgpt2.settings.flags import suggestion
 from hfgpt2.settings.pipeline import stage_in_pipeline
 from hfgpt2.settings.zero_json import ZeroJson
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.fp16.loss_scaler import LossScalerBase
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +26,11 @@ _SWAP_BUFFERS = {"offload_optimizer": 4, "offload_param": 8}
 _MAIN_KEYS = (
     *("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "hfgpt2", "gradient_clipping"),
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+)
+# Our own step honours these, or they change nothing on one device.
+_NEED_NO_ENGINE = (
+    *_MAIN_KEYS,
+    *("zero_force_ds_cpu_optimizer", "zero_allow_untested_optimizer", "steps_per_print"),
 )
 
 
@@ -55,6 +63,43 @@ def engine_config(
         if (sharding.get(key) or {}).get("device") == "nvme":
             _check_nvme(zero.name, key, sharding)
     return config
+
+
+def shards_nothing(config: Mapping[str, Any], device_type: str, world_size: int) -> bool:
+    """Whether this is stage 1 or 2 on one GPU, with no offload and nothing else of the engine's."""
+    sharding = config["zero_optimization"]
+    if device_type != "cuda" or world_size > 1 or sharding["stage"] not in (1, 2):
+        return False
+    if (sharding.get("offload_optimizer") or {}).get("device", "none") != "none":
+        return False
+    wanted = [
+        key
+        for key, value in config.items()
+        if key not in _NEED_NO_ENGINE
+        and (value.get("enabled", True) if isinstance(value, dict) else value)
+    ]
+    wanted += [
+        key
+        for block in ("fp16", "bf16")
+        for key, value in config[block].items()
+        if value and (key == "check_grad_overflow" or key.startswith(("fp16_", "bf16_")))
+    ]
+    if wanted:
+        logger.warning(
+            "keeping DeepSpeed's engine for the JSON's %s. One GPU is faster without it.",
+            ", ".join(wanted),
+        )
+    return not wanted
+
+
+def loss_scaler(config: Mapping[str, Any]) -> "LossScalerBase":
+    """The one that the engine would make for fp16."""
+    from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
+    from deepspeed.runtime.precision_config import DeepSpeedFP16Config
+
+    fp16 = DeepSpeedFP16Config(**config["fp16"])
+    is_dynamic = fp16.loss_scale == 0
+    return CreateLossScaler(torch.half, fp16.loss_scale, is_dynamic, fp16.dynamic_loss_scale_args())
 
 
 def _check_nvme(name: str, key: str, sharding: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 from transformers import TrainingArguments
 
 from hfgpt2.errors import UserError
+from hfgpt2.parallel.launcher import place
 from hfgpt2.settings.optimizers import OWN_OPTIMIZERS
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.training.batching import Split
@@ -34,7 +35,7 @@ def training_arguments(settings: Settings, split: Split, steps: int | None) -> T
     }
     if on_cpu and values.pop("tf32", None):
         logger.warning("--tf32 has no effect on the CPU.")
-    if not on_cpu and split.world_size == 1 and torch.cuda.device_count() > 1:
+    if not on_cpu and place().world_size == 1 and torch.cuda.device_count() > 1:
         logger.warning("training on one GPU. Start with `deepspeed` or `torchrun` to use them all.")
     if "logging_steps" not in settings.origins:
         # Trainer's 500 would leave a short run with no log and an empty chart.
@@ -43,6 +44,8 @@ def training_arguments(settings: Settings, split: Split, steps: int | None) -> T
         del values["optim"]
     if settings.zero_stage == 0:
         values["max_grad_norm"] = 0.0  # Stepper clips instead
+    values["logging_nan_inf_filter"] = False  # It waits for the card, and we stop on such a loss.
+    precision = "fp32" if settings.skips_engine else settings.precision  # then Stepper casts
     values.setdefault("ddp_find_unused_parameters", False)
     values.setdefault("metric_for_best_model", "loss")
     values.setdefault(
@@ -54,8 +57,8 @@ def training_arguments(settings: Settings, split: Split, steps: int | None) -> T
         per_device_train_batch_size=split.micro_batch,
         gradient_accumulation_steps=split.accumulation,
         max_steps=steps or UNLIMITED_STEPS,
-        bf16=settings.precision == "bf16",
-        fp16=settings.precision == "fp16",
+        bf16=precision == "bf16",
+        fp16=precision == "fp16",
         # Without it, CPU ranks each believe that they are alone.
         use_cpu=on_cpu,
         save_strategy="no",
@@ -68,10 +71,15 @@ def training_arguments(settings: Settings, split: Split, steps: int | None) -> T
 
 
 def _engine_config(settings: Settings, split: Split) -> dict[str, Any] | None:
-    if settings.engine is None:
+    if settings.engine is None or settings.skips_engine:
         return None
-    return copy.deepcopy(settings.engine) | {
-        "train_micro_batch_size_per_gpu": split.micro_batch,
-        "gradient_accumulation_steps": split.accumulation,
-        "gradient_clipping": "auto",
-    }
+    # This timer waits for the card twice a micro-batch, for a figure that we measure ourselves.
+    return (
+        {"timers": {"throughput": {"enabled": False}}}
+        | copy.deepcopy(settings.engine)
+        | {
+            "train_micro_batch_size_per_gpu": split.micro_batch,
+            "gradient_accumulation_steps": split.accumulation,
+            "gradient_clipping": "auto",
+        }
+    )

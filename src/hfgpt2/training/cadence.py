@@ -10,20 +10,18 @@ from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.run import SaveSettings
 from hfgpt2.training.run_state import RunState
 
 
 class Cadence(DefaultFlowCallback):
-    def __init__(
-        self, run: RunState, save: SaveSettings, steps_per_epoch: int | None, ranks: Ranks
-    ) -> None:
-        self._run, self._save, self._ranks = run, save, ranks
+    def __init__(self, run: RunState, save: SaveSettings, steps_per_epoch: int | None) -> None:
+        self._run, self._save = run, save
         self._steps_per_epoch = steps_per_epoch
         self._saved_at = time.monotonic()
         self._save_steps = math.inf
         self.fitted_steps = 0
+        self.is_time_to_save = False  # on any rank: clocks differ, and all must save at one step
 
     def fit(self, args: TrainingArguments, state: TrainerState, planned_steps: int) -> None:
         """Turn the cadences that are shares of the run into steps."""
@@ -44,20 +42,24 @@ class Cadence(DefaultFlowCallback):
     def metric_key(args: TrainingArguments) -> str:
         return "eval_" + args.metric_for_best_model.removeprefix("eval_")
 
-    def epoch(self) -> float:
-        return self._run.step / (self._steps_per_epoch or self._run.planned_steps)
+    def epoch(self, step: int | None = None) -> float:
+        step = self._run.step if step is None else step
+        return step / (self._steps_per_epoch or self._run.planned_steps)
+
+    def has_waited_long_enough(self) -> bool:
+        return time.monotonic() - self._saved_at >= 60 * self._save.save_minutes
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        state.epoch = self.epoch()
+        state.epoch = self.epoch(state.global_step)
         super().on_step_end(args, state, control)
         is_last = control.should_training_stop
         if is_last or state.epoch.is_integer():
             super().on_epoch_end(args, state, control)
         control.should_log |= is_last and args.logging_strategy != "no"
         # The last step's checkpoint waits for the final evaluation to find the model sound.
-        control.should_save = self._is_save_due() and not is_last
+        control.should_save = self._is_save_due(state.global_step) and not is_last
         self._run.evaluation_due = control.should_evaluate
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -84,7 +86,7 @@ class Cadence(DefaultFlowCallback):
             control.should_save = True
 
     def on_save(self, *args: Any, **kwargs: Any) -> None:
-        self._saved_at = time.monotonic()
+        self._saved_at, self.is_time_to_save = time.monotonic(), False
 
     def _steps_between_saves(self, planned_steps: int) -> float:
         every = self._save.save_steps
@@ -94,9 +96,7 @@ class Cadence(DefaultFlowCallback):
             return self._steps_per_epoch
         return math.inf
 
-    def _is_save_due(self) -> bool:
-        if self._save.save_strategy != "time":
-            return self._run.step % self._save_steps == 0
-        # Ranks' clocks differ, and they must all save at one step.
-        (waited,) = self._ranks.max(time.monotonic() - self._saved_at)
-        return waited >= 60 * self._save.save_minutes
+    def _is_save_due(self, step: int) -> bool:
+        if self._save.save_strategy == "time":
+            return self.is_time_to_save
+        return step % self._save_steps == 0

@@ -11,14 +11,16 @@ from hfgpt2.errors import OUT_OF_MEMORY, RunError
 from hfgpt2.parallel.ranks import Ranks
 
 
-def peak_memory_bytes(ranks: Ranks) -> int:
+def own_peak_bytes(device: torch.device) -> int:
     """Allocated tensors on a GPU; the whole process's resident memory on the CPU."""
-    if ranks.device.type == "cuda":
-        own = torch.cuda.max_memory_allocated(ranks.device)
-    else:
-        unit = 1 if sys.platform == "darwin" else 1024
-        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return int(ranks.max(own)[0])
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def peak_memory_bytes(ranks: Ranks) -> int:
+    return int(ranks.max(own_peak_bytes(ranks.device))[0])
 
 
 @contextmanager

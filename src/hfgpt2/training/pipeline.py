@@ -110,6 +110,10 @@ class StagedStepper(Stepper):
         self._ranks = ranks
 
     @property
+    def stock_model(self) -> nn.Module:
+        return self.model.stage.model
+
+    @property
     def trained_shapes(self) -> list[torch.Size]:
         return self.model.shapes
 

@@ -5,16 +5,21 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel, set_seed
 
+from hfgpt2.kernels import trial
 from hfgpt2.kernels.native.pages import recycle_pages
+from hfgpt2.models.compile_check import require_sound_compiling
 from hfgpt2.models.fast_path import KernelChoice, apply_kernels, choose_kernels
 from hfgpt2.models.kernel_check import check_against_stock
 from hfgpt2.models.loading import load_model
 from hfgpt2.models.lora import load_with_adapter
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.hardware import DTYPES
+from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.resolve import Settings
+from hfgpt2.training.feed import BatchFormat
 from hfgpt2.training.inputs import Inputs
 from hfgpt2.training.start import Start
 
@@ -43,7 +48,8 @@ def checked_kernels(
             inputs.config,
             settings.kernels,
             fused_loss=not needs_logits,
-            planned_tokens=planned_tokens,
+            # ZeRO-3's hooks would split compiled blocks.
+            planned_tokens=None if settings.zero_stage == 3 else planned_tokens,
             isolated=settings.data.packing == "isolated",
             **where,
         )
@@ -55,10 +61,47 @@ def checked_kernels(
     return choice
 
 
+def checked_compiling(
+    settings: Settings,
+    model: PreTrainedModel,
+    choice: KernelChoice,
+    ranks: Ranks,
+    shape: tuple[int, int],
+    start: Start,
+) -> KernelChoice:
+    """On a GPU, go on without compiling if on any rank it fails, differs or is slower."""
+    if not choice.compiled or ranks.device.type != "cuda" or settings.zero_stage == 3:
+        return choice
+    is_autocast = settings.engine is None and settings.precision != "fp32"
+
+    def compare() -> None:
+        require_sound_compiling(
+            *(model, choice, shape),
+            device=ranks.device,
+            dtype=DTYPES[settings.precision],
+            autocast=is_autocast,
+            must_pay=not (settings.kernels.torch_compile or _earlier_choice(settings, start)),
+        )
+
+    if reason := next(filter(None, ranks.on_each(lambda: trial.objection(compare))), None):
+        trial.step_aside("compiling", reason)
+        choice = dataclasses.replace(choice, compiled=False)
+        apply_kernels(model, choice)
+    return choice
+
+
+def batch_format(choice: KernelChoice, device: torch.device, shape: tuple[int, int]) -> BatchFormat:
+    if device.type != "cuda":
+        return BatchFormat()
+    is_fixed = choice.compiled or choice.graphed
+    return BatchFormat(shape if is_fixed else None, with_borders=not choice.stock, pinned=True)
+
+
 def _earlier_choice(settings: Settings, start: Start) -> KernelChoice | None:
     """Some choices are measured, so only the stored one repeats a run bit for bit."""
     asked = dataclasses.asdict(settings.kernels)
-    if start.state.kernels and asked.items() <= start.record["settings"].items():
+    stored = dataclasses.asdict(KernelSettings()) | start.record.get("settings", {})
+    if start.state.kernels and asked.items() <= stored.items():
         return KernelChoice(**start.state.kernels)
     return None
 

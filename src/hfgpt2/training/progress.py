@@ -46,7 +46,8 @@ class Progress(TrainerCallback):
                 file=sys.stderr if self._is_live else io.StringIO(),
             )
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def advance(self) -> None:
+        """Call when a step has been booked."""
         if self._bar is None:
             return
         recent, skipped = self._run.since_log, self._run.skipped_steps

@@ -3,10 +3,12 @@
 import dataclasses
 import logging
 import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerCallback, TrainerState
 
 from hfgpt2.errors import UserError
@@ -23,16 +25,21 @@ from hfgpt2.training.budget import TimeBudget
 from hfgpt2.training.cadence import Cadence
 from hfgpt2.training.checkpoints import Saver, WriteFailed, stored_optimizer_state
 from hfgpt2.training.clock import Clock
+from hfgpt2.training.feed import Feed
 from hfgpt2.training.inputs import Inputs, batch_plan, step_limit
+from hfgpt2.training.ledger import Entry, Ledger, Settling
 from hfgpt2.training.memory import peak_memory_bytes
-from hfgpt2.training.preparation import checked_kernels, fast_model
+from hfgpt2.training.preparation import batch_format, checked_compiling, checked_kernels, fast_model
 from hfgpt2.training.progress import Progress
+from hfgpt2.training.replay_trial import ReplayTrial
 from hfgpt2.training.results import evaluation_results
 from hfgpt2.training.start import Start
 from hfgpt2.training.step import Stepper
+from hfgpt2.training.step_report import Outcome
 from hfgpt2.training.stopping import Interrupted, StopRequest
 from hfgpt2.training.task import make_task
 from hfgpt2.training.trainer import TaskTrainer
+from hfgpt2.training.unsharded import unsharded_stepper
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +53,9 @@ class _NoStepsLeft(Exception):
 def _stepper(
     settings: Settings, inputs: Inputs, kernels: KernelChoice, ranks: Ranks, checkpoint: Path | None
 ) -> Stepper:
+    if settings.skips_engine:
+        model = fast_model(settings, inputs, kernels, checkpoint)
+        return unsharded_stepper(model, settings, ranks.device)
     if ranks.stages == 1:
         return Stepper(fast_model(settings, inputs, kernels, checkpoint), settings)
     from hfgpt2.training.pipeline import StagedStepper  # it imports DeepSpeed
@@ -72,16 +82,26 @@ class Run(TrainerCallback):
         plan = batch_plan(settings, split, ranks.replica)
         self.limit = step_limit(settings, corpus, split)
 
-        kernels = checked_kernels(settings, inputs, ranks, self._planned_tokens(inputs), start)
-        state.kernels = dataclasses.asdict(kernels)
+        kernels = checked_kernels(
+            settings, inputs, ranks, self._planned_tokens(corpus.block_size), start
+        )
         arguments = training_arguments(settings, split, self.limit)
         self.stepper = _stepper(settings, inputs, kernels, ranks, start.checkpoint)
         self.model = self.stepper.model
+        self._shape = split.micro_batch, corpus.block_size
+        kernels = checked_compiling(
+            settings, self.stepper.stock_model, kernels, ranks, self._shape, start
+        )
+        self._kernels, state.kernels = kernels, dataclasses.asdict(kernels)
         self.record = summary.new_record(settings, inputs, start, kernels, ranks, self.limit)
 
         self.stop = StopRequest(ranks)
-        self.cadence = Cadence(state, settings.save, corpus.train.steps_per_epoch(plan), ranks)
+        self.cadence = Cadence(state, settings.save, corpus.train.steps_per_epoch(plan))
         self.progress = Progress(state)
+        # Trainer's count of the tokens seen waits for the card at every micro-batch anyway.
+        may_be_late = arguments.include_num_input_tokens_seen == "no"
+        self.ledger = Ledger(ranks, self.stop, self._book, may_be_late=may_be_late)
+        self._steps = corpus.train.steps(plan, state.step, state.data_position)
         self.best = BestWeights(state, start.checkpoint)
         self.saver = Saver(
             folder=settings.output_dir,
@@ -101,9 +121,9 @@ class Run(TrainerCallback):
             model=self.model,
             args=arguments,
             eval_dataset=corpus.validation,
-            callbacks=[self, self.cadence, self.progress],
+            callbacks=[self, self.cadence, self.progress, Settling(self.ledger)],
             task=make_task(settings, inputs, kernels),
-            steps=corpus.train.steps(plan, state.step, state.data_position),
+            steps=self._steps,
             run=state,
             stepper=self.stepper,
             ranks=ranks,
@@ -111,6 +131,7 @@ class Run(TrainerCallback):
             check_stop=self.stop.check,
             save=self._save_checkpoint,
         )
+        self.trainer.ledger = self.ledger
         summary.announce(settings, self.record, kernels, self.saver.model_bytes // 4)
 
     def train(self) -> dict[str, float]:
@@ -133,10 +154,14 @@ class Run(TrainerCallback):
             pass
         finally:
             self.progress.close()
+            self.ledger.close()
+            self.trainer.accumulator = None
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, state = self.trainer, self.state
         self.stepper.attach(trainer)
+        if self.ranks.device.type == "cuda":
+            self._try_replay()
         if self.start.checkpoint:
             self._restore(self.start.checkpoint)
         stored_plan = min(state.planned_steps or math.inf, self.limit or UNLIMITED_STEPS)
@@ -159,25 +184,56 @@ class Run(TrainerCallback):
         self.startup_seconds = self.clock.since_launch()
         if is_spent or state.step >= (self.limit or math.inf):
             raise _NoStepsLeft
+        form = batch_format(self._kernels, self.ranks.device, self._shape)
+        self.ledger.feed = Feed(self._steps, form, trainer.task.tokens, self.ranks.device)
+
+    def _try_replay(self) -> None:
+        trainer, kernels, split = self.trainer, self._kernels, self.start.split
+        if self.state.step >= (self.limit or math.inf):
+            return
+        graphed = dataclasses.replace(kernels, graphed=True)
+        trainer.accumulator = ReplayTrial(
+            *(self.settings, kernels, self.ranks),
+            form=batch_format(graphed, self.ranks.device, self._shape),
+            vocabulary=self.saver.inputs.config.get_text_config().vocab_size,
+            accumulation=split.accumulation,
+            micro_batches=self._planned_tokens(self._shape[1]) / math.prod(self._shape),
+        ).run(self.model, trainer.task.loss)
+        self._kernels = dataclasses.replace(kernels, graphed=bool(trainer.accumulator))
+        self.state.kernels = self.record["kernels"] = dataclasses.asdict(self._kernels)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        trainer, ledger, planned = self.trainer, self.ledger, 0
+        if self.budget and self.ranks.is_first:
+            if ledger.is_prompt and self.ranks.device.type == "cuda":
+                torch.cuda.synchronize()
+            ended = self.state.step + ledger.is_prompt
+            planned = self.budget.planned_steps(ended, time.perf_counter() - ledger.began)
+        is_time_to_save = self.cadence.has_waited_long_enough()
+        ledger.send(trainer.figures(), trainer.learning_rate, planned, is_time_to_save)
+
+    def _book(self, entry: Entry, outcome: Outcome, seconds: float) -> None:
         state, trainer = self.state, self.trainer
-        tokens, loss, seconds, position = trainer.step_outcome()
-        skipped = self.stepper.was_skipped(trainer)
-        divergence.check_step(state, loss, skipped, self.settings.precision)
-        state.data_position = position
+        divergence.check_step(state, outcome.loss, outcome.skipped, self.settings.precision)
+        self.stepper.catch_up(outcome.skipped)
+        state.data_position = entry.position
         for totals in (state.whole_run, state.since_log):
-            totals.add(tokens, loss, seconds)
-        if skipped:
+            totals.add(outcome.notes.tokens, outcome.loss, seconds)
+        self.cadence.is_time_to_save = outcome.notes.is_time_to_save
+        if outcome.skipped:
             self._plan(state.planned_steps)  # Trainer may not know, and have moved the schedule on
-        if budget := self.budget:
-            self._plan(self.ranks.on_first(lambda: budget.planned_steps(state.step, seconds)))
+        if self.budget and not trainer.control.should_training_stop:
+            # When this comes late, the next step can no longer be called off.
+            self._plan(max(outcome.notes.planned_steps, state.step + entry.is_late))
             # A first step that compiles says little about the pace.
             if not math.isclose(state.planned_steps, self.cadence.fitted_steps, rel_tol=0.2):
                 self.cadence.fit(trainer.args, trainer.state, state.planned_steps)
                 logger.info("About %s steps fit in the budget.", f"{state.planned_steps:,}")
         if self.ranks.is_writer:
             self.clock.note(self.settings.output_dir)
+        self.progress.advance()
+        if entry.is_logged:
+            trainer.log_late(entry.learning_rate, self.cadence.epoch())
 
     def _plan(self, steps: int) -> None:
         trainer = self.trainer
@@ -315,10 +371,10 @@ class Run(TrainerCallback):
             evaluating * (2 if periodic else 1.25) + 2.5 * self.saver.expected_seconds + uploading
         )
 
-    def _planned_tokens(self, inputs: Inputs) -> int:
+    def _planned_tokens(self, block_size: int) -> int:
         """This rank's. Where only a time budget limits the run, a guess at a fast card's speed."""
         split = self.start.split
         by_steps = (self.limit or math.inf) - self.state.step
-        by_steps *= split.micro_batch * split.accumulation * inputs.corpus.block_size
+        by_steps *= split.micro_batch * split.accumulation * block_size
         seconds = (self.settings.run.budget_seconds or math.inf) - self.clock.used()
         return int(max(0, min(by_steps, seconds * 100_000)))

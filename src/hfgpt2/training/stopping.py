@@ -33,9 +33,14 @@ class StopRequest:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
+    @property
+    def pending(self) -> int:
+        """The first signal that this rank has had, or 0."""
+        return self._signals[0] if self._signals else 0
+
     def check(self) -> None:
         """A collective: a signal to any rank stops them all."""
-        (number,) = self._ranks.max(self._signals[0] if self._signals else 0)
+        (number,) = self._ranks.max(self.pending)
         if number:
             raise Interrupted(int(number))
 

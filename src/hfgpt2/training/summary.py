@@ -68,6 +68,11 @@ def announce(settings: Settings, record: dict[str, Any], kernels: KernelChoice, 
         logger.info("  %-29s %-28s (%s)", name, show(values[name]), origins.get(name, "default"))
     stage, steps = record["zero_stage"], record["step_limit"]
     logger.info("Kernels: %s.", kernels.describe())
+    if settings.skips_engine:
+        logger.info(
+            "One GPU has nothing to shard, so ZeRO's step runs without DeepSpeed's engine: the "
+            "same maths, faster. --keep_deepspeed_engine keeps it."
+        )
     logger.info(
         "Training %s parameters for %s, with a global batch of %d, on %d x %s, %s.",
         f"{size:,}",

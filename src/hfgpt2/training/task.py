@@ -14,10 +14,11 @@ from hfgpt2.training.inputs import Inputs
 from hfgpt2.training.metrics import label_metrics, token_metrics
 
 Batch = dict[str, torch.Tensor]
+Count = int | torch.Tensor  # at least 1
 
 
 class Task(Protocol):
-    def loss(self, model: Any, batch: Batch, global_targets: int) -> torch.Tensor:
+    def loss(self, model: Any, batch: Batch, global_targets: Count) -> torch.Tensor:
         """This micro-batch's share of the mean loss over the global batch."""
 
     def tokens(self, batch: Batch) -> int:
@@ -38,7 +39,7 @@ class CausalLM:
     fused_loss: bool
     label_smoothing: float = 0.0
 
-    def loss(self, model: Any, batch: Batch, global_targets: int) -> torch.Tensor:
+    def loss(self, model: Any, batch: Batch, global_targets: Count) -> torch.Tensor:
         if self.fused_loss:
             return model(**batch, use_cache=False, num_items_in_batch=global_targets).loss
         output, targets = _forward(model, batch), next_tokens(batch["labels"])
@@ -70,9 +71,9 @@ class CausalLM:
 class MaskedLM:
     label_smoothing: float = 0.0
 
-    def loss(self, model: Any, batch: Batch, global_targets: int) -> torch.Tensor:
+    def loss(self, model: Any, batch: Batch, global_targets: Count) -> torch.Tensor:
         logits, targets = _masked_logits(model, batch)
-        return _summed_loss(logits, targets, self.label_smoothing) / max(global_targets, 1)
+        return _summed_loss(logits, targets, self.label_smoothing) / global_targets
 
     def tokens(self, batch: Batch) -> int:
         return int(batch["attention_mask"][(batch["labels"] != IGNORED).any(1)].sum())
@@ -90,7 +91,7 @@ class Classification:
     labels: list[str]
     label_smoothing: float = 0.0
 
-    def loss(self, model: Any, batch: Batch, global_targets: int) -> torch.Tensor:
+    def loss(self, model: Any, batch: Batch, global_targets: Count) -> torch.Tensor:
         logits = _forward(model, batch).logits
         return _summed_loss(logits, batch["labels"], self.label_smoothing) / global_targets
 

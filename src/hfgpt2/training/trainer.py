@@ -1,13 +1,15 @@
 """Trainer, fed by our data order and computing our task's loss."""
 
-import time
+import logging
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import AutocastKwargs, send_to_device
+from torch import Tensor, nn
 from transformers import (
     DefaultFlowCallback,
     PrinterCallback,
@@ -16,21 +18,28 @@ from transformers import (
     set_seed,
 )
 
-from hfgpt2.compat.trainer_hooks import TrainerWithSaveHook
+from hfgpt2.compat.trainer_hooks import TrainerWithHooks
 from hfgpt2.data.order import Step
 from hfgpt2.errors import UserError
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.training.evaluation import evaluate_blocks
-from hfgpt2.training.memory import peak_memory_bytes
+from hfgpt2.training.ledger import Ledger
 from hfgpt2.training.optimizers import own_optimizer
+from hfgpt2.training.replay import Accumulator
 from hfgpt2.training.run_state import RunState, Totals
 from hfgpt2.training.step import Stepper
+from hfgpt2.training.step_report import Figures
 from hfgpt2.training.task import Batch, Task
 
+logger = logging.getLogger(__name__)
 
-class TaskTrainer(TrainerWithSaveHook):
+
+class TaskTrainer(TrainerWithHooks):
     control: Any
+    model_wrapped: nn.Module
+    ledger: Ledger
+    accumulator: Accumulator | None = None  # takes the place of Trainer's own backward passes
 
     def __init__(
         self,
@@ -49,6 +58,9 @@ class TaskTrainer(TrainerWithSaveHook):
         self.task, self.run, self.stepper, self.ranks = task, run, stepper, ranks
         self._steps, self._json_adam = steps, settings.json_adam
         self._check_stop, self._save_run = check_stop, save
+        if stepper.wrapper:
+            self.model_wrapped = stepper.wrapper
+        self._no_loss = torch.zeros((), device=self.args.device)
         # The loss is already a share of the global batch's: Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
         # A pass uses each weight once, so the cache would only hold a 16-bit copy of the model.
@@ -74,44 +86,104 @@ class TaskTrainer(TrainerWithSaveHook):
     def get_train_dataloader(self) -> Iterator[Step]:
         return self._steps
 
-    def get_batch_samples(self, steps: Iterator[Step], *_: Any) -> tuple[list[Batch], int]:
-        self._check_stop()
-        self._step_began = time.perf_counter()
-        self._step = next(steps)
-        self._step_loss = torch.zeros((), device=self.ranks.device)
-        own_tokens = sum(map(self.task.tokens, self._step.batches))
-        sums = self.ranks.sum(self._step.targets, own_tokens)
-        targets, self._step_tokens = (int(total) // self.ranks.stages for total in sums)
-        # No random state needs saving, and ranks do not share their dropout masks.
-        entropy = np.random.SeedSequence([self.args.seed, self.run.step, self.ranks.rank])
-        set_seed(int(entropy.generate_state(1)[0]))
-        if self.ranks.stage:  # Trainer counts the tokens and operations of what it is given
-            return [{"input_ids": torch.empty(0)} for _ in self._step.batches], targets
-        return self._step.batches, targets
+    def get_batch_samples(self, *_: Any) -> tuple[list[Batch], Tensor]:
+        """Trainer only counts the tokens and operations of these."""
+        self._ready, targets = self.ledger.next_step()
+        batches = self._ready.step.batches
+        if self.ranks.stage:
+            return [{"input_ids": torch.empty(0)} for _ in batches], targets
+        return batches, targets
 
-    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: int) -> torch.Tensor:
-        if self.ranks.stages == 1:
-            return super().training_step(model, inputs, num_items_in_batch)
-        # A pipeline takes all the micro-batches of a step at once.
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor) -> Tensor:
+        """The call for a step's last micro-batch takes them all: a pipeline needs them at once, and
+        the first fp16 step may need them again. The loss goes to the ledger."""
         if self.accelerator.sync_gradients:
-            batches = send_to_device(self._step.batches, self.ranks.device)
-            loss = partial(self.compute_loss, num_items_in_batch=num_items_in_batch)
-            self.model.take_step(model, batches, loss)
-        return torch.zeros((), device=self.args.device)
+            if self.state.global_step == 0 and self.stepper.may_search_scale():
+                self._search_scale(model, num_items_in_batch)
+            else:
+                self._backward_passes(model, num_items_in_batch)
+            self.stepper.update()
+        return self._no_loss
 
-    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
-        return super().get_total_train_batch_size(args) // self.ranks.stages
+    def _search_scale(self, model: nn.Module, targets: Tensor) -> None:
+        """Repeat the first step until it fits in fp16, rather than lose updates on the way down."""
+        scale = self.stepper.scale
+        assert scale is not None
+        first = scale.value()
+        while True:
+            before, value = scale.state(), scale.value()
+            self._backward_passes(model, targets)
+            if not self.stepper.lowers_scale(self, before, value):
+                break
+        if value != first:
+            logger.info("The fp16 loss scale starts at %g, since %g overflows.", value, first)
 
-    def compute_loss(self, model: Any, inputs: Batch, num_items_in_batch: int) -> torch.Tensor:
-        share = self.task.loss(model, inputs, num_items_in_batch)
+    def _backward_passes(self, model: nn.Module, targets: Tensor) -> None:
+        # No random state needs saving, and ranks do not share their dropout masks.
+        entropy = np.random.SeedSequence([self.args.seed, self.state.global_step, self.ranks.rank])
+        set_seed(int(entropy.generate_state(1)[0]))
+        scale, batches = self.stepper.begin(), self._ready.batches
+        self._step_loss = torch.zeros((), device=self.ranks.device)
+        if self.accumulator:
+            self._accumulate(self.accumulator, targets, scale)
+        elif self.ranks.stages > 1:
+            self._before_update()
+            batches = send_to_device(batches, self.ranks.device, non_blocking=True)
+            self.model.take_step(model, batches, partial(self._share, targets=targets))
+        else:
+            always = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+            for number, batch in enumerate(batches, 1):
+                self.accelerator.sync_gradients = is_last = number == len(batches)
+                exchanges = is_last or always or self.is_deepspeed_enabled
+                on_device = send_to_device(batch, self.ranks.device, non_blocking=True)
+                with nullcontext() if exchanges else self.accelerator.no_sync(model):
+                    super().training_step(model, on_device, targets)
+
+    def _accumulate(self, sums: Accumulator, targets: Tensor, scale: Tensor | float) -> None:
+        if not self.model.training:
+            self.model_wrapped.train()
+        sums.zero(targets, scale * self.ranks.replicas)
+        for batch in self._ready.batches:
+            sums.add(batch)
+        self._step_loss = sums.loss
+        if not self.ledger.last:
+            sums.release()  # the first update makes the optimizer's state, and needs the room
+        self._before_update()
+        self.stepper.take_gradients(self, sums.weights, sums.gradients, sums.flat)
+
+    def _before_update(self) -> None:
+        self.ledger.before_update()
+        self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
+
+    def compute_loss(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor) -> Tensor:
+        share = self._share(model, inputs, num_items_in_batch)
+        if self.accelerator.sync_gradients:
+            self._before_update()  # DeepSpeed updates within the last backward pass
+        return self.stepper.scaled(share)
+
+    def _share(self, model: nn.Module, batch: Batch, targets: Tensor) -> Tensor:
+        share = self.task.loss(model, batch, targets)
         self._step_loss += share.detach()
         # Replicas' gradients are averaged, and these shares have to add up.
         return share * self.ranks.replicas
 
-    def step_outcome(self) -> tuple[int, float, float, dict[str, int] | None]:
-        """The tokens, loss and seconds of the last step, and the place in the data after it."""
-        (loss,) = self.ranks.sum(self._step_loss.item())
-        return self._step_tokens, loss, time.perf_counter() - self._step_began, self._step.position
+    def applied_grad_norm(self) -> Tensor | float | None:
+        return self.stepper.applied_grad_norm(self)
+
+    def figures(self) -> Figures:
+        """Of the step that has just been queued."""
+        return Figures(self._step_loss, self.grad_norm, self.stepper.was_skipped(self))
+
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        return super().get_total_train_batch_size(args) // self.ranks.stages
+
+    def floating_point_ops(self, inputs: Batch) -> int:
+        return inputs["input_ids"].numel() * self._operations_per_token
+
+    @cached_property
+    def _operations_per_token(self) -> int:
+        """Trainer would count the model's parameters for every micro-batch."""
+        return super().floating_point_ops({"input_ids": torch.empty(1)})
 
     def evaluate(self, **_: Any) -> dict[str, float]:
         metrics = self.score(self.eval_dataset)
@@ -123,6 +195,8 @@ class TaskTrainer(TrainerWithSaveHook):
         return metrics
 
     def score(self, data: Any) -> dict[str, float]:
+        if self.accumulator:
+            self.accumulator.release()
         return evaluate_blocks(
             self.model_wrapped,
             self.stepper.scorer(self.task),
@@ -140,20 +214,30 @@ class TaskTrainer(TrainerWithSaveHook):
         """Trainer's own averages count from this process's start, not from the run's."""
         run = self.run
         if "loss" in logs:
+            assert self.ledger.last is not None
             logs.update(
                 loss=run.since_log.mean_loss,
                 tokens_per_second=run.since_log.tokens_per_second,
                 train_seconds=run.whole_run.seconds,
-                peak_memory_bytes=peak_memory_bytes(self.ranks),
+                peak_memory_bytes=self.ledger.last.notes.peak_memory_bytes,
+                grad_norm=self.ledger.last.grad_norm,
             )
-            if self.stepper.unreported_grad_norm is not None:
-                logs["grad_norm"] = self.stepper.unreported_grad_norm.item()
             if run.skipped_steps:
                 logs["skipped_steps"] = run.skipped_steps
             run.since_log = Totals()
         elif "train_loss" in logs:
             logs.update(self.training_results())
         super().log(logs, start_time)
+
+    def log_late(self, learning_rate: float, epoch: float) -> None:
+        """The last booked step's line, under its own number."""
+        state = self.state
+        present = state.global_step, state.epoch
+        state.global_step, state.epoch = self.run.step, epoch
+        try:
+            self.log({"loss": 0.0, "learning_rate": learning_rate})
+        finally:
+            state.global_step, state.epoch = present
 
     def training_results(self) -> dict[str, float]:
         totals = self.run.whole_run
