@@ -194,13 +194,14 @@ def obstacle(kernel: str, device: torch.device, dtype: torch.dtype, head_size: i
 def _compare_cudnn(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
     """With the flash kernel that it would displace, on enough tokens to fill the card."""
     with torch.inference_mode(False), torch.enable_grad(), torch.cuda.device(device):
-        rows, length, heads = _TRIAL_SHAPE
-        values = torch.empty(4, rows, length, heads, head_size, dtype=dtype, device=device)
-        *inputs, incoming = values.normal_(generator=torch.Generator(device).manual_seed(0))
-        q, k, v = (tensor.detach().requires_grad_() for tensor in inputs)
+        shape, random = (*_TRIAL_SHAPE, head_size), torch.Generator(device).manual_seed(0)
+        q, k, v, incoming = (
+            torch.randn(shape, generator=random, dtype=dtype, device=device, requires_grad=True)
+            for _ in range(4)
+        )
 
         def attend(kernel: Kernel) -> dict[str, Tensor]:
-            output = kernel(q, k, v, Borders(None, length), Options(head_size**-0.5))
+            output = kernel(q, k, v, Borders(None, shape[1]), Options(head_size**-0.5))
             gradients = torch.autograd.grad(output, (q, k, v), incoming)
             named = zip(("queries", "keys", "values"), gradients, strict=True)
             return {"the output": output.detach()} | {f"the {n}' gradient": g for n, g in named}
