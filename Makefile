@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test install
+.PHONY: demo test gpu install
 
 demo: install
 	deepspeed run_clm.py --deepspeed ds_configs/zero2.json
@@ -11,6 +11,9 @@ test: install
 	ruff format --check .
 	mypy
 	pytest --numprocesses 2 --dist loadfile
+
+gpu: install
+	python -m benchmarks.gpu
 
 install: .venv/installed
 

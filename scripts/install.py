@@ -27,7 +27,8 @@ def cuda_torch_folder() -> "Path | None":
 
 
 def requirements(folder: Path) -> list[str]:
-    """The pins. A kept PyTorch is linked into the new environment and leaves its pin out."""
+    """The pins. A kept PyTorch is linked into the new environment and leaves its pin out, and
+    that of Triton, of which it has its own."""
     pins = [
         line
         for name in ("requirements.txt", "requirements-dev.txt")
@@ -39,7 +40,7 @@ def requirements(folder: Path) -> list[str]:
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     if kept != packages:
         (packages / "kept-torch.pth").write_text(f"{kept}\n")
-    return [pin for pin in pins if not pin.startswith("torch==")]
+    return [pin for pin in pins if not pin.startswith(("torch==", "triton=="))]
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ OURS = {
     "ours_compiled": ["--torch_compile", "true"],
     "ours_off": ["--checkpointing", "off"],
     "ours_full": ["--checkpointing", "full"],
+    "ours_fastest": ["--checkpointing", "off", "--torch_compile", "true"],
+    "ours_engine": ["--keep_deepspeed_engine", "true"],
 }
 # Inside the stock Trainer, with no DeepSpeed. lever.py turns them into kernels.
 LEVERS = {
@@ -72,6 +74,7 @@ class Case:
     batch: int
     length: int
     steps: int
+    accumulation: int = 1
 
     @classmethod
     def from_dict(cls, values: dict) -> "Case":

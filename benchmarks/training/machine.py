@@ -48,8 +48,11 @@ def describe() -> dict:
         name = f"{model[1] if model else platform.machine()}, threads: {torch.get_num_threads()}"
         memory, has_bf16 = psutil.virtual_memory().total, "bf16" in processor
     dtypes = {"fp32": torch.float32} | ({"bf16": torch.bfloat16} if has_bf16 else {})
+    if CUDA and not has_bf16:
+        dtypes["fp16"] = torch.float16
     return {
         "hardware": f"{'GPU' if CUDA else 'CPU'}: {name}, {memory / 2**30:.0f} GiB",
+        "memory_gib": memory / 2**30,
         "versions": {name: version(name) for name in ("torch", "transformers", "deepspeed")},
         "ceilings": {name: ceiling(dtype) for name, dtype in dtypes.items()},
     }

@@ -26,6 +26,7 @@ CUDA = torch.cuda.is_available()
 ZERO2 = {
     "zero_optimization": {"stage": 2},
     "bf16": {"enabled": "auto"},
+    "fp16": {"enabled": "auto", "initial_scale_power": 12},
     "gradient_clipping": "auto",
     "gradient_accumulation_steps": "auto",
     "train_batch_size": "auto",
@@ -37,6 +38,7 @@ class Meter(TrainerCallback):
     def __init__(self):
         self.log = []
         self.start = None
+        self.marks = []
 
     def on_step_begin(self, *args, **kwargs):
         if self.start is None:
@@ -44,21 +46,34 @@ class Meter(TrainerCallback):
             first = psutil.Process().parents()[1] if "RANK" in os.environ else psutil.Process()
             self.startup_seconds = time.time() - first.create_time()
             self.start = time.perf_counter()
+            self.mark()
+
+    def mark(self):
+        """A card notes the time itself, since waiting for it would slow the peer down."""
+        if CUDA:
+            self.marks.append(torch.cuda.Event(enable_timing=True))
+            self.marks[-1].record()
 
     def on_step_end(self, *args, **kwargs):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         if CUDA:
-            torch.cuda.synchronize()
+            self.mark()
             peak = torch.cuda.max_memory_allocated()
         seconds = time.perf_counter() - self.start
         self.log.append({"train_seconds": seconds, "peak_memory_bytes": peak})
+
+    def on_train_end(self, *args, **kwargs):
+        if CUDA:
+            torch.cuda.synchronize()
+            for entry, mark in zip(self.log, self.marks[1:], strict=True):
+                entry["train_seconds"] = self.marks[0].elapsed_time(mark) / 1e3
 
 
 def load(case: dict, inputs: Path):
     """The stock model, and the token ids of every step."""
     rates = dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], case["dropout"])
     model = AutoModelForCausalLM.from_pretrained(inputs, attn_implementation="sdpa", **rates)
-    rows = (case["steps"] + 1) * case["batch"]
+    rows = (case["steps"] + 1) * case["batch"] * case["accumulation"]
     tokens = np.fromfile(inputs / "train.bin", np.uint16, rows * case["length"])
     return model, np.resize(tokens, (rows, case["length"])).astype(np.int64)
 
@@ -71,14 +86,17 @@ def build_trainer(case: dict, inputs: Path, output: Path) -> Trainer:
         "output_dir": output,
         "max_steps": case["steps"] + 1,
         "per_device_train_batch_size": case["batch"],
+        "gradient_accumulation_steps": case["accumulation"],
         "optim": "adamw_torch_fused",
         "torch_compile": case["side"].endswith("_compiled"),
         "use_cpu": not CUDA,
-        "logging_steps": 1,
+        "logging_steps": 500 if CUDA else 1,
+        "logging_nan_inf_filter": case["side"] == "stock",  # it waits for the card
         "save_strategy": "no",
         "report_to": "none",
         # trl turns bf16 and checkpointing on by default, and compiling turns TF32 on.
         "bf16": case["precision"] == "bf16",
+        "fp16": case["precision"] == "fp16",
         "gradient_checkpointing": False,
         "tf32": False,
     }
@@ -95,6 +113,10 @@ def build_trainer(case: dict, inputs: Path, output: Path) -> Trainer:
         # One rank has no use for this op. Building it would add minutes to stock's start-up.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         options["deepspeed"] = ZERO2
+    if CUDA:  # Making tensors of Python's lists would keep a fast card waiting.
+        data = [{"input_ids": row, "labels": row} for row in torch.from_numpy(ids)]
+    if CUDA and case["side"] != "stock":
+        options["accelerator_config"] = {"non_blocking": True}
     return Trainer(model, TrainingArguments(**options), train_dataset=data)
 
 

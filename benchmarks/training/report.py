@@ -24,7 +24,7 @@ class Side:
         self.case = Case.from_dict(records[0]["case"])
         self.runs = [record for record in records if "failure" not in record]
         self.failures = [record["failure"] for record in records if "failure" in record]
-        tokens = self.case.batch * self.case.length
+        tokens = self.case.batch * self.case.accumulation * self.case.length
         self.rates = [tokens / seconds for run in self.runs for seconds in run["step_seconds"]]
         self.rate = median(self.rates) if self.runs else None
         self.peak = median(run["peak_memory_bytes"] for run in self.runs) if self.runs else None
@@ -71,16 +71,18 @@ def grouped(records: list[dict], key) -> list[list[dict]]:
 def title(case: Case) -> str:
     shape = case.shape
     length = "" if case.part == "context" else f"{case.length:,} tokens, "
+    accumulation = f" x {case.accumulation}" if case.accumulation > 1 else ""
     return (
         f"{case.part.capitalize()}: {case.precision}, dropout {case.dropout:g}, {length}"
-        f"micro-batch {case.batch} ({shape.layers} layers, {shape.width} wide, "
+        f"micro-batch {case.batch}{accumulation} ({shape.layers} layers, {shape.width} wide, "
         f"vocabulary {shape.vocabulary:,})"
     )
 
 
 def row(side: Side, sides: list[Side], ceiling: float) -> dict[str, str]:
     case = side.case
-    notes = "; ".join(dict.fromkeys(side.failures))
+    asides = [note for run in side.runs for note in run.get("asides", ())]
+    notes = "; ".join(dict.fromkeys(side.failures + asides))
     cells = {"Set-up": LABELS[case.side] + (f": {notes}" if notes else "")}
     if case.part == "context":
         cells["Tokens"] = f"{case.length:,}"

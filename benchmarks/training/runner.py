@@ -1,6 +1,7 @@
 """Run one case in a process of its own, and collect its figures."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import asdict, astuple
 from importlib.util import find_spec
@@ -28,6 +30,7 @@ TUNED_ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
 }
+OUT_OF_TIME = "stopped, out of time"
 
 
 def describe_machine() -> dict:
@@ -35,7 +38,10 @@ def describe_machine() -> dict:
     return json.loads(output.splitlines()[-1])
 
 
-def measure(case: Case, machine: dict, scratch: Path) -> dict:
+def measure(
+    case: Case, machine: dict, scratch: Path, seconds: float = math.inf, launcher: bool = True
+) -> dict:
+    """Without its `launcher`, DeepSpeed starts sooner and runs the same."""
     is_fp32_on_cpu = (machine["hardware"][:3], case.precision) == ("CPU", "fp32")
     if case.side in ("native", "onednn") and not is_fp32_on_cpu:
         return {"failure": "skipped: only for fp32 on a CPU"}
@@ -47,19 +53,32 @@ def measure(case: Case, machine: dict, scratch: Path) -> dict:
         subprocess.run([sys.executable, HERE / "inputs.py", shape, inputs], check=True)
     output = Path(tempfile.mkdtemp(dir=scratch))
     tuning = TUNED_ALLOCATOR if case.side in PEERS and case.side != "stock" else {}
-    failure = run(command(case, inputs, output), scratch / "log.txt", tuning)
+    if case.side == "stock" and not launcher:
+        tuning = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+        tuning |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    log = scratch / "log.txt"
+    failure = run(command(case, inputs, output, launcher), log, tuning, seconds)
     figures = {"failure": failure} if failure else read_figures(output)
+    text = log.read_text(errors="replace")
+    if asides := re.findall(r"^note: going on (without .*)\.$", text, re.MULTILINE):
+        figures["asides"] = asides
+    figures["trials"] = re.findall(r"^(?:Kernels:|Compiled|Replaying) .*", text, re.MULTILINE)
     shutil.rmtree(output)
     return figures
 
 
-def command(case: Case, inputs: Path, output: Path) -> list[str]:
+def command(case: Case, inputs: Path, output: Path, launcher: bool = True) -> list[str]:
     start = [sys.executable]
-    if case.side == "stock" or case.side in OURS:
+    if launcher and (case.side == "stock" or case.side in OURS):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        launcher = Path(sys.executable).with_name("deepspeed")
-        start = [launcher, "--num_gpus", 1, "--master_port", port]
+        start = [
+            Path(sys.executable).with_name("deepspeed"),
+            "--num_gpus",
+            1,
+            "--master_port",
+            port,
+        ]
     if case.side in OURS:
         rates = [f"{name}_pdrop={case.dropout}" for name in ("attn", "resid", "embd")]
         flags = {
@@ -71,7 +90,7 @@ def command(case: Case, inputs: Path, output: Path) -> list[str]:
             "precision": case.precision,
             "block_size": case.length,
             "per_device_train_batch_size": case.batch,
-            "gradient_accumulation_steps": 1,
+            "gradient_accumulation_steps": case.accumulation,
             "max_steps": case.steps + 1,
             "logging_steps": 1,
             "save_strategy": "no",
@@ -85,14 +104,19 @@ def command(case: Case, inputs: Path, output: Path) -> list[str]:
     return [str(word) for word in start + rest]
 
 
-def run(words: list[str], log: Path, tuning: dict[str, str] | None = None) -> str | None:
+def run(
+    words: list[str], log: Path, tuning: dict[str, str] | None = None, seconds: float = math.inf
+) -> str | None:
     """Return why the command failed, if it did."""
+    deadline = time.monotonic() + seconds
     with log.open("w") as stream:
         process = psutil.Popen(words, stdout=stream, stderr=stream, env=os.environ | (tuning or {}))
     try:
         while process.poll() is None:
             if psutil.virtual_memory().available < MEMORY_FLOOR_BYTES:
                 return "out of memory"
+            if time.monotonic() > deadline:
+                return OUT_OF_TIME
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.25)
     finally:

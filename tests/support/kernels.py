@@ -15,7 +15,7 @@ from hfgpt2.kernels.native import library
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BUILDS = ["AVX2", "AVX512"]
 CPU_KERNELS = [*(f"native-{build}" for build in BUILDS), "tiled", "sdpa", "eager"]
-GPU_KERNELS = ["flash_attn", "torch_flash", "sdpa", "eager"]
+GPU_KERNELS = ["cudnn", "flash_attn", "torch_flash", "sdpa", "eager"]
 EVERY_KERNEL = [
     *(("cpu", name) for name in CPU_KERNELS),
     *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in GPU_KERNELS),

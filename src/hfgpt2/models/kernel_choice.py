@@ -23,8 +23,9 @@ DROPOUT_RATES = {
     "gpt2": ("attn_pdrop", "resid_pdrop", "embd_pdrop"),
     "gpt_neo": ("attention_dropout", "resid_dropout", "embed_dropout"),
 }
-# About five minutes of an H100, the fastest case: a fifth of that repays a minute of compiling.
-_FLOPS_THAT_REPAY_COMPILING = 1e17
+# Compiling spares about this much memory traffic for each element of a block's input.
+_BYTES_SAVED_BY_COMPILING = 120
+COMPILING_SECONDS = 25
 # Narrower models spend too little time in matrix products to repay comparing the libraries.
 _WIDTH_THAT_REPAYS_COMPARING = 256
 
@@ -206,6 +207,11 @@ def _compile_obstacle(device: torch.device) -> str | None:
     return None if shutil.which(os.environ.get("CC", "gcc")) else "it needs a C compiler"
 
 
+def seconds_saved_by_compiling(elements: float, bytes_per_second: float) -> float:
+    """`elements` are those of all blocks' inputs, over the time in question."""
+    return elements * _BYTES_SAVED_BY_COMPILING / bytes_per_second if bytes_per_second else 0.0
+
+
 def _should_compile(
     config: PreTrainedConfig, settings: KernelSettings, device: torch.device, tokens: int | None
 ) -> bool:
@@ -213,10 +219,12 @@ def _should_compile(
         if settings.torch_compile and (reason := _compile_obstacle(device)):
             raise UserError(f"--torch_compile true: {reason}. Provide that, or leave the flag out.")
         return settings.torch_compile
-    width = config.hidden_size
-    weights = (12 * width * config.num_hidden_layers + config.vocab_size) * width
-    long_run = 6 * weights * (tokens or 0) >= _FLOPS_THAT_REPAY_COMPILING
-    if not (long_run and settings.fused_kernels and device.type == "cuda"):
+    if not (tokens and settings.fused_kernels and device.type == "cuda"):
+        return False
+    card = torch.cuda.get_device_properties(device)
+    bandwidth = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8  # twice a cycle, from kHz
+    elements = tokens * config.num_hidden_layers * config.hidden_size
+    if seconds_saved_by_compiling(elements, bandwidth) < COMPILING_SECONDS:
         return False
     if reason := _compile_obstacle(device):
         logger.warning("Compiling would make this run faster, but %s.", reason)

@@ -66,11 +66,14 @@ class ReplayTrial:
     def run(self, model: nn.Module, loss: Loss) -> Accumulator | None:
         """A collective: all ranks replay, or none does."""
         asked, earlier = self.settings.kernels.cuda_graphs, self.kernels.graphed
-        if asked is False or earlier is False or not (asked or self.kernels.fused_kernels):
+        if asked is False or not (asked or self.kernels.fused_kernels):
             return None
         if reason := obstacle(self.settings, self.kernels):
             if asked:
                 trial.step_aside(SPEED_UP, reason)
+            return None
+        if earlier is False:
+            trial.step_aside(SPEED_UP, "the run began without one")
             return None
         must_pay = not (asked or earlier)
         penalty = self._lost_overlap_seconds(model) if must_pay else 0.0

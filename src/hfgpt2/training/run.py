@@ -160,8 +160,7 @@ class Run(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, state = self.trainer, self.state
         self.stepper.attach(trainer)
-        if self.ranks.device.type == "cuda":
-            self._try_replay()
+        self._try_replay()
         if self.start.checkpoint:
             self._restore(self.start.checkpoint)
         stored_plan = min(state.planned_steps or math.inf, self.limit or UNLIMITED_STEPS)
@@ -199,7 +198,8 @@ class Run(TrainerCallback):
             accumulation=split.accumulation,
             micro_batches=self._planned_tokens(self._shape[1]) / math.prod(self._shape),
         ).run(self.model, trainer.task.loss)
-        self._kernels = dataclasses.replace(kernels, graphed=bool(trainer.accumulator))
+        if self.ranks.device.type == "cuda":
+            self._kernels = dataclasses.replace(kernels, graphed=bool(trainer.accumulator))
         self.state.kernels = self.record["kernels"] = dataclasses.asdict(self._kernels)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:

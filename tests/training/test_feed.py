@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hfgpt2.data.blocks import collate
+from hfgpt2.data.order import Step
+from hfgpt2.kernels.documents import Borders, Documents
+from hfgpt2.models.fast_forward import BORDERS
+from hfgpt2.models.fast_path import optimize
+from hfgpt2.training.feed import BatchFormat, Feed
+from tests.support import tiny
+from tests.support.agreement import assert_agree
+
+ROWS, LENGTH = 3, 24
+BLOCKS = st.lists(st.lists(st.integers(2, 4), min_size=1, max_size=6), max_size=ROWS)
+
+
+def batch_of(layout, isolated):
+    random = np.random.default_rng(0)
+    runs = [[random.integers(tiny.VOCAB, size=size) for size in row] for row in layout]
+    return collate(runs, isolated)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return optimize(tiny.gpt_neo(), fused_loss=True).train()
+
+
+@given(BLOCKS.filter(bool), st.booleans())
+def test_padding_and_borders_change_neither_loss_nor_gradients(model, layout, isolated):
+    def outcome(batch):
+        loss = model(**batch).loss
+        names, weights = zip(*model.named_parameters(), strict=True)
+        return {"loss": loss} | dict(zip(names, torch.autograd.grad(loss, weights), strict=True))
+
+    batch = batch_of(layout, isolated)
+    padded = BatchFormat((ROWS, LENGTH), with_borders=True).apply(batch)
+    assert padded["input_ids"].shape == (ROWS, LENGTH) and (BORDERS in padded) == isolated
+    assert_agree(outcome(padded), outcome(batch), 1e-4)
+
+
+@given(BLOCKS)
+def test_borders_come_in_few_lengths_and_give_the_documents(layout):
+    batch = BatchFormat((ROWS, LENGTH), with_borders=True).apply(batch_of(layout, True))
+    assert len(batch[BORDERS]) - 1 in (16, 32)
+    expected = Documents.of(batch["input_ids"], batch["position_ids"]).lengths
+    assert Borders(batch[BORDERS], LENGTH).lengths == expected
+
+
+def test_a_failure_to_read_waits_for_its_step():
+    def steps():
+        yield from (Step([batch_of([[size]], False)], size - 1) for size in (2, 3))
+        raise OSError("gone")
+
+    feed = Feed(steps(), BatchFormat(), lambda batch: batch["labels"].numel(), torch.device("cpu"))
+    assert [feed.take().tokens, feed.take().tokens, feed.peek()] == [2, 3, None]
+    with pytest.raises(OSError, match="gone"):
+        feed.take()
