@@ -29,7 +29,8 @@ TOLERANCE = 0.1
 
 def predict(case: Case, scratch: Path, card: str = "CPU") -> int:
     write_config(case.shape, scratch)
-    report, _ = make_report([*train_flags(case, scratch), "--hardware", f"{case.ranks}x{card}"])
+    flags = train_flags(case, scratch, on_cpu=card == "CPU")
+    report, _ = make_report([*flags, "--hardware", f"{case.ranks}x{card}"])
     return report.given.memory.peak_bytes
 
 
@@ -38,7 +39,8 @@ def measure(case: Case, scratch: Path) -> int:
     write_weights(case.shape, scratch)
     write_rows(case, scratch)
     output = Path(tempfile.mkdtemp(dir=scratch))
-    words = [*train_flags(case, scratch), "--output_dir", str(output / "run"), "--json"]
+    flags = train_flags(case, scratch, on_cpu=not torch.cuda.is_available())
+    words = [*flags, "--output_dir", str(output / "run"), "--json"]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1]}

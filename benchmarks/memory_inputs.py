@@ -60,7 +60,7 @@ def write_rows(case: Case, scratch: Path) -> None:
         (scratch / str(case.shape) / f"{name}.tsv").write_text("\n".join(["label\ttext", *lines]))
 
 
-def train_flags(case: Case, scratch: Path) -> list[str]:
+def train_flags(case: Case, scratch: Path, on_cpu: bool = False) -> list[str]:
     """Two steps, with the evaluations, checkpoint, saved model and sample of any other run."""
     folder = scratch / str(case.shape)
     suffix = "tsv" if "classification" in case.flags else "bin"
@@ -73,4 +73,7 @@ def train_flags(case: Case, scratch: Path) -> list[str]:
     ]
     if "nvme" in case.flags:
         flags += ["--nvme_path", scratch]
+    if on_cpu and "--deepspeed zero" in case.flags and "--precision" not in case.flags:
+        # These configs say `auto`, and a recorded run must be the same run on every processor.
+        flags += ["--precision", "bf16"]
     return [*map(str, flags), *case.flags.split()]

@@ -13,6 +13,7 @@ from hfgpt2.planning.cluster import named_cluster
 from hfgpt2.planning.memory import checkpoint_bytes, estimate_memory
 from hfgpt2.planning.setup import Setup
 from hfgpt2.planning.shape import shape_of
+from hfgpt2.settings import hardware
 from tests.support import plans, tiny
 
 XL, XL_WEIGHTS = "--model_name_or_path gpt2-xl --per_device_train_batch_size 1", 1_557_611_200
@@ -56,7 +57,9 @@ def test_activations_are_what_autograd_keeps(kind, dropout, attention, fused, pr
     assert activations.kept_bytes(*setup.shares()) == pytest.approx(real, rel=0.05)
 
 
-def test_predictions_are_as_near_the_recorded_runs_as_the_docs_say(tmp_path):
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_predictions_are_as_near_the_recorded_runs_as_the_docs_say(has_bf16, monkeypatch, tmp_path):
+    monkeypatch.setattr(hardware, "has_bf16", lambda _: has_bf16)
     measured = json.loads(benchmark.RESULTS.read_text())
     assert not {case.shape for case in HELD_OUT} & {case.shape for case in CALIBRATION + CONSTANTS}
     errors = [benchmark.predict(case, tmp_path) / measured[str(case)] - 1 for case in HELD_OUT]
@@ -68,6 +71,8 @@ def test_predictions_are_as_near_the_recorded_runs_as_the_docs_say(tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it measures the CPU")
 @pytest.mark.parametrize("case", HELD_OUT[:4], ids=str)
 def test_predictions_are_near_a_real_run(case, tmp_path):
+    # How bf16 is multiplied, and in how much memory, depends on the processor.
+    case = replace(case, flags=f"{case.flags} --precision fp32")
     predicted = benchmark.predict(case, tmp_path)
     assert predicted == pytest.approx(benchmark.measure(case, tmp_path), rel=benchmark.TOLERANCE)
 
