@@ -17,11 +17,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.generation.bandwidth import Bandwidth
-from benchmarks.generation.sides import CTranslate2, Ours, Transformers
+from benchmarks.generation.sides import PROMPT_TOKENS, CTranslate2, Ours, Transformers
 from hfgpt2.inference.stock_engine import StockEngine
 from hfgpt2.models.sources import quiet
 
-PROMPT_TOKENS = (8, 48, 24, 64, 16, 40, 32, 56)
 BATCH = len(PROMPT_TOKENS)
 WARM_UP_TOKENS = 16
 

@@ -14,6 +14,7 @@ import torch
 from hfgpt2.inference.generation import Generator, choose_engine
 from hfgpt2.settings.generation import DecodingSettings, SamplingSettings
 
+PROMPT_TOKENS = (8, 48, 24, 64, 16, 40, 32, 56)
 # It packs its weights only for MKL, which it takes by itself only on Intel's processors.
 _PACKED = {"CT2_USE_EXPERIMENTAL_PACKED_GEMM": "1"}
 _PEER_SET_UPS = {"its own choice": _PACKED, "MKL": _PACKED | {"CT2_USE_MKL": "1"}}
@@ -34,7 +35,7 @@ class Transformers:
         start = time.perf_counter()
         inputs = self._tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
         ids = self._model.generate(
-            **inputs,
+            **inputs.to(self._model.device),
             max_new_tokens=count,
             min_new_tokens=count,
             do_sample=False,

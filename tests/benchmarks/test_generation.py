@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from benchmarks.generation import __main__ as benchmark
+from benchmarks.generation import gpu
 from benchmarks.generation.bandwidth import Bandwidth
 from tests.support import generating, tiny
 
@@ -27,3 +28,10 @@ def test_the_tables_hold_each_side_to_transformers(tmp_path, tokenizer, capsys, 
     ids = tokenizer(text.read_text(), return_tensors="pt").input_ids
     printed = float(re.search(r"Transformers, fp32 \| ([\d.]+) \|", tables)[1])
     assert printed == pytest.approx(math.exp(model(ids, labels=ids).loss), rel=1e-4)
+
+
+def test_the_gpu_table_needs_no_files(capsys):
+    small = "n_layer=1,n_embd=32,n_head=2,vocab_size=300"
+    gpu.main(["--config_overrides", small, "--max_new_tokens", "3", "--precisions", "fp32"])
+    same = re.findall(r"(\d of \d) \|", capsys.readouterr().out)
+    assert same == ["1 of 1", "1 of 1", "8 of 8", "8 of 8"]

@@ -164,7 +164,7 @@ def test_a_static_cache_gives_the_same_tokens():
 def test_a_card_gives_the_stock_tokens(make):
     model = make().cuda()
     expected = [stock_ids(model, prompt) for prompt in PROMPTS]
-    assert ("compiled" in choose_engine(model, DecodingSettings()).name) == (make is FAMILIES[0])
+    assert ("GPU decoder" in choose_engine(model, DecodingSettings()).name) == (make in FAMILIES)
     assert written_ids(model) == expected
     assert written_ids(model, temperature=1, top_k=1, top_p=0.9) == expected
 

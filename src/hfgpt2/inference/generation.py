@@ -13,8 +13,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hfgpt2.data.encoder import Encoder
 from hfgpt2.errors import UserError
-from hfgpt2.inference import native_engine
+from hfgpt2.inference import gpu_engine, native_engine
 from hfgpt2.inference.continuation import Continuation, Rules
+from hfgpt2.inference.gpu_engine import GpuEngine
 from hfgpt2.inference.native_engine import NativeEngine
 from hfgpt2.inference.sampling import Sampler
 from hfgpt2.inference.stock_engine import StockEngine
@@ -22,7 +23,7 @@ from hfgpt2.settings.generation import DEFAULT_TEMPERATURE, DecodingSettings, Sa
 
 log = logging.getLogger(__name__)
 
-Engine = NativeEngine | StockEngine
+Engine = GpuEngine | NativeEngine | StockEngine
 
 _DECODER_PAYS_FROM_WIDTH = 256  # for one short sample
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
@@ -59,8 +60,13 @@ def generate_text(
     engine: Engine = StockEngine(model, batch_size=1, synced=synced)
     if fused_kernels and getattr(model.config, "hidden_size", 0) >= _DECODER_PAYS_FROM_WIDTH:
         form = native_engine.weight_format(model, int8=False)
-        if reason := native_engine.obstacle(model, form):
-            log.info("The sample does not use the C decoder: %s.", reason)
+        is_gpu = model.device.type == "cuda"
+        if reason := gpu_engine.obstacle(model) if is_gpu else native_engine.obstacle(model, form):
+            log.info(
+                "The sample does not use the %s decoder: %s.", "GPU" if is_gpu else "C", reason
+            )
+        elif is_gpu:
+            engine = GpuEngine(model, batch_size=1, compiles=False)
         else:
             engine = NativeEngine(model, form, batch_size=1)
     generator = Generator(engine, model, tokenizer, sampling)
@@ -86,14 +92,13 @@ def choose_engine(model: Any, decoding: DecodingSettings, slices: int = 1) -> En
         guesses = decoding.prompt_lookup_num_tokens
         return NativeEngine(model, form, batch_size=batch_size, guesses=guesses)
     is_gpu = model.device.type == "cuda"
-    if not is_gpu and decoding.fused_kernels:
-        log.info("Not using the C decoder: %s.", reason)
-    # GPT-Neo's local layers misread a static cache, and T5 would compile for each input's length.
-    can_compile = is_gpu and slices == 1 and model.config.model_type == "gpt2"
-    if decoding.torch_compile and not can_compile:
-        log.warning("--torch_compile has no effect: it is for a whole GPT-2 on a GPU.")
-    static = can_compile and decoding.torch_compile is not False
-    return StockEngine(model, batch_size=batch_size, static=static)
+    if is_gpu and not (reason := _ruled_out(decoding, slices) or gpu_engine.obstacle(model)):
+        return GpuEngine(model, batch_size=batch_size, compiles=decoding.torch_compile)
+    if decoding.fused_kernels:
+        log.info("Not using the %s decoder: %s.", "GPU" if is_gpu else "C", reason)
+    if decoding.torch_compile:
+        log.warning("--torch_compile has no effect: it is for the GPU decoder.")
+    return StockEngine(model, batch_size=batch_size)
 
 
 def _ruled_out(decoding: DecodingSettings, slices: int) -> str | None:
@@ -155,6 +160,11 @@ class Generator:
         if not prompt.strip():  # An empty line in gives an empty line out.
             row.finish = "end"
         return row
+
+    def expect(self, texts: int) -> None:
+        """So many are still to be written, in all the runs to come."""
+        if isinstance(self.engine, GpuEngine):
+            self.engine.texts_ahead = texts
 
     @torch.no_grad()
     def run(self, rows: Sequence[Continuation], on_step: Callable[[], None] = lambda: None) -> None:

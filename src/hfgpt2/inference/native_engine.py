@@ -22,15 +22,15 @@ from hfgpt2.kernels.native.decoding.decoder import (
 from hfgpt2.kernels.native.decoding.packing import Format
 
 _CLASS_NAMES = ("GPT2LMHeadModel", "GPTNeoForCausalLM")
-_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 _MATCHED_TOKENS = (3, 2)
 
 
 def config_obstacle(config: Any, device: torch.device) -> str | None:
     """Why the C decoder cannot run a model of this config, or None if it can."""
-    if config.model_type not in ("gpt2", "gpt_neo"):
-        return f"this model is {config.model_type}, not GPT-2 or GPT-Neo"
-    if config.activation_function not in _TANH_GELUS:
+    if reason := _family_obstacle(config):
+        return reason
+    if config.activation_function not in TANH_GELUS:
         return f"this model's activation is {config.activation_function}, not gelu_new"
     if device.type != "cpu":
         return "this runs on a GPU, without --use_cpu"
@@ -39,19 +39,32 @@ def config_obstacle(config: Any, device: torch.device) -> str | None:
 
 def obstacle(model: Any, form: Format) -> str | None:
     """The same for a loaded model, whose weights the decoder would read past its own code."""
+    if reason := layers_obstacle(model) or config_obstacle(model.config, model.device):
+        return reason
+    if model.lm_head.bias is not None:
+        return "the head has a bias"
+    if model.num_parameters() * form.dtype.itemsize > 0.8 * psutil.virtual_memory().available:
+        return "a second copy of the weights would not fit in the free memory"
+    return None
+
+
+def layers_obstacle(model: Any) -> str | None:
+    """Why this is no whole, stock GPT-2 or GPT-Neo, or None if it is one."""
     if any(hasattr(weight, "ds_id") for weight in model.parameters()):
         return "ZeRO-3 has split the weights"
-    if reason := config_obstacle(model.config, model.device):
+    if reason := _family_obstacle(model.config):
         return reason
     if type(model).__name__ not in _CLASS_NAMES:
         return f"{type(model).__name__} is not a stock language model"
     for kind in map(type, model.modules()):
         if (package := kind.__module__.partition(".")[0]) not in ("torch", "transformers"):
             return f"the model has layers from {package}"
-    if model.lm_head.bias is not None:
-        return "the head has a bias"
-    if model.num_parameters() * form.dtype.itemsize > 0.8 * psutil.virtual_memory().available:
-        return "a second copy of the weights would not fit in the free memory"
+    return None
+
+
+def _family_obstacle(config: Any) -> str | None:
+    if config.model_type not in ("gpt2", "gpt_neo"):
+        return f"this model is {config.model_type}, not GPT-2 or GPT-Neo"
     return None
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from itertools import islice
 from typing import NamedTuple
 
@@ -39,6 +39,8 @@ class Rounds:
     def run(self, prompts: Iterable[str], *, copies: int, round_size: int) -> None:
         ranks = self._ranks
         waiting = (Job(text, n, copy) for n, text in enumerate(prompts) for copy in range(copies))
+        count = ranks.on_first(lambda: len(prompts) if isinstance(prompts, Sized) else 0)
+        self._generator.expect(count * copies // ranks.replicas)
         while jobs := ranks.on_first(lambda: list(islice(waiting, round_size))):
             start = time.perf_counter()
             unwritten = self._run_own(jobs[ranks.replica :: ranks.replicas])

@@ -18,6 +18,12 @@ from hfgpt2.errors import RunError
 from hfgpt2.inference.continuation import Continuation
 from hfgpt2.settings.generation import SamplingSettings
 
+NO_TOKEN = -1
+_NO_FINITE_SCORE = (
+    "no token has a finite score. The model's weights are damaged or overflow in this "
+    "--precision, or --no_repeat_ngram_size has ruled out every token."
+)
+
 
 class Sampler:
     def __init__(
@@ -26,6 +32,7 @@ class Sampler:
         """The tokenizer has `known` ids, and the model `vocabulary`. The rest are padding."""
         self._settings, self._temperature = settings, temperature
         self._known, self._padding = known, max(vocabulary - known, 0)
+        self.min_new_tokens = settings.min_new_tokens
         self._candidates = settings.top_k if temperature else 1
         self._penalties: list[LogitsProcessor] = []
         if settings.repetition_penalty != 1:
@@ -69,23 +76,53 @@ class Sampler:
             _require_finite(values[list(range(len(rows))), tokens].sum())
             return tokens.tolist()
 
+        draws = logits.new_tensor([[row.random.random()] for row in rows], dtype=torch.double)
+        tokens, best = self._draw(logits, draws)
+        _require_finite(best.sum())
+        return tokens.flatten().tolist()
+
+    def pick(self, logits: Tensor, ids: Tensor, lengths: Tensor, draws: Tensor) -> Tensor:
+        """`choose` without the host, and without `min_new_tokens`. Each row's window is the first
+        `lengths` of its `ids`. A row with no finite score gets NO_TOKEN."""
+        if self._penalties:
+            ids = ids.clamp(min=0)
+            is_seen = torch.arange(ids.shape[1], device=ids.device) < lengths
+        if self._settings.repetition_penalty != 1:
+            logits = self._penalties[0](ids.where(is_seen, ids[:, :1]), logits)
+        if 0 < (size := self._settings.no_repeat_ngram_size) <= ids.shape[1]:
+            runs, back = ids.unfold(1, size, 1), torch.arange(1 - size, 0, device=ids.device)
+            last = ids.gather(1, (lengths + back).clamp(min=0))
+            repeats = (runs[..., :-1] == last[:, None]).all(2) & is_seen[:, size - 1 :]
+            bans = torch.zeros_like(repeats, dtype=logits.dtype).masked_fill_(repeats, -math.inf)
+            logits = logits.scatter_add(1, runs[..., -1], bans)
+        logits = logits[:, : self._known]
+        if self._temperature:
+            tokens, best = self._draw(logits, draws)
+        else:
+            best, tokens = logits.max(1, keepdim=True)
+        return tokens.masked_fill(~best.isfinite(), NO_TOKEN)
+
+    def _draw(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's token for its uniform number, and its best logit."""
         candidates = None
         if 0 < self._candidates < logits.shape[1]:
             logits, candidates = logits.topk(self._candidates)
         best = logits.amax(1, keepdim=True)
-        _require_finite(best.sum())
         scores = (logits - best).double() / self._temperature
         for narrow in self._filters:
             scores = narrow(None, scores)
         totals = scores.exp().cumsum(1)
-        draws = totals.new_tensor([[row.random.random()] for row in rows]) * totals[:, -1:]
-        picked = torch.searchsorted(totals, draws, right=True)
-        return (picked if candidates is None else candidates.gather(1, picked)).flatten().tolist()
+        picked = torch.searchsorted(totals, draws * totals[:, -1:], right=True)
+        picked = picked.clamp(max=totals.shape[1] - 1)  # NaNs lead past the end
+        return picked if candidates is None else candidates.gather(1, picked), best
+
+
+def require_token(token: int) -> int:
+    if token == NO_TOKEN:
+        raise RunError(_NO_FINITE_SCORE)
+    return token
 
 
 def _require_finite(best_scores_sum: SupportsFloat) -> None:
     if not math.isfinite(best_scores_sum):
-        raise RunError(
-            "no token has a finite score. The model's weights are damaged or overflow in this "
-            "--precision, or --no_repeat_ngram_size has ruled out every token."
-        )
+        raise RunError(_NO_FINITE_SCORE)
