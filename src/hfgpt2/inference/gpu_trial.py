@@ -17,7 +17,8 @@ Step = Callable[[], Tensor]
 _LONGEST_PROMPT, _STEPS = 5, 2
 POSITIONS_NEEDED = _LONGEST_PROMPT + _STEPS
 # Of a state's median error against its median size: GPT-2's few huge channels would hide the rest.
-_TOLERANCES = {torch.float32: 0.005, torch.float16: 0.03, torch.bfloat16: 0.15}
+# Rounding gives pretrained GPT-Neo up to 0.11 in bf16, and a stale cache about 1.
+_TOLERANCES = {torch.float32: 0.005, torch.float16: 0.06, torch.bfloat16: 0.3}
 _TIMED_STEPS = 4
 
 
