@@ -1,5 +1,6 @@
 """Join the process group, and agree on small values across it."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,10 @@ import torch.distributed as dist
 
 from hfgpt2.compat import onednn
 from hfgpt2.errors import RunError
+from hfgpt2.parallel import cores
 from hfgpt2.parallel.launcher import place
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -115,8 +119,8 @@ def joined(
         torch.cuda.set_device(device)
     else:
         device = torch.device("cpu")
-        _share_cores(here.local_size)
         onednn.limit_caches()
+    _share_cores(here.local_size)
 
     backend = backend or ("nccl" if device_type == "cuda" else "gloo")
     timeout = timedelta(seconds=timeout_seconds)
@@ -138,7 +142,17 @@ def joined(
 
 
 def _share_cores(local_ranks: int) -> None:
-    if "OMP_NUM_THREADS" not in os.environ:
-        threads = max(1, torch.get_num_threads() // local_ranks)
-        torch.set_num_threads(threads)
-        os.environ["OMP_NUM_THREADS"] = str(threads)
+    """On GPUs too: an offloaded optimizer steps on these cores, in all the ranks at once."""
+    threads = cores.cores_of_a_rank(local_ranks)
+    if cores.THREADS not in os.environ:
+        threads = min(threads, torch.get_num_threads())
+    elif threads > 1 and cores.is_torchruns_default():
+        logger.info(
+            "Each rank takes %d threads, its share of the cores, in place of torchrun's one. Set "
+            "%s for another number.",
+            *(threads, cores.THREADS),
+        )
+    else:
+        return
+    torch.set_num_threads(threads)
+    os.environ[cores.THREADS] = str(threads)
