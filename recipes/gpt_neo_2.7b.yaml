@@ -5,7 +5,8 @@
 # The data is rows of 2,048 tokens, or any text. The schedule stretches to the time budget, and the
 # model is saved before that ends. Stage 3 keeps the optimizer on the cards, where offloading it
 # would take more host memory than such a machine has. A checkpoint takes 32 GB of disk.
-# Hardware: four V100s of 16 GB, and 32 GB of host memory.
+# Hardware: four V100s of 16 GB, and 32 GB of host memory. V100s need the PyTorch that is built
+# for CUDA 12.6, since the default one starts at the T4's generation.
 # Result: not measured; this recipe has not been run at its real size, on any hardware.
 # docs/planning.md has its estimated memory.
 model_name_or_path: EleutherAI/gpt-neo-2.7B

@@ -4,7 +4,8 @@
 #
 # A step is 128 blocks of 512 tokens, the length that the model was trained on. For other cards,
 # add --auto_fit, or ask `hfgpt2 plan --recipe protgpt2_16gb --hardware 4xT4`.
-# Hardware: eight V100s of 16 GB, and 64 GB of host memory.
+# Hardware: eight cards of 16 GB, such as T4s, and 64 GB of host memory. V100s need the PyTorch
+# that is built for CUDA 12.6, since the default one starts at the T4's generation.
 # Result: not measured; this recipe has not been run at its real size, on any hardware.
 # docs/planning.md has its estimated memory.
 model_name_or_path: nferruz/ProtGPT2

@@ -74,19 +74,23 @@ def check_toolkit(built_for: str, home: str | None) -> Finding:
 def _check_cards() -> Iterator[Finding]:
     import torch
 
+    from hfgpt2.settings import hardware
+
     kinds: dict[str, list[int]] = {}
     for index in range(torch.cuda.device_count()):
         kinds.setdefault(torch.cuda.get_device_name(index), []).append(index)
     for name, (first, *others) in kinds.items():
         card = torch.cuda.get_device_properties(first)
         detail = f"{1 + len(others)} x {name}, {card.total_memory / 2**30:.0f} GiB"
+        capability = 10 * card.major + card.minor
+        build = hardware.build_for(capability)
+        if fault := hardware.missing_kernels(capability):
+            yield Finding("cards", "failure", f"{detail}: {fault}", f"Install {build}.")
+            continue
         try:
             torch.ones(8, device=f"cuda:{first}").sum().item()
         except RuntimeError as error:
-            fix = (
-                "If another job fills it, end that. Otherwise install a PyTorch built for "
-                f"sm_{card.major}{card.minor} ({_OTHER_BUILD})."
-            )
+            fix = f"If another job fills it, end that. Otherwise install {build}."
             yield Finding("cards", "failure", f"{detail}: {gist(str(error))}", fix)
         else:
             limits = "" if card.major >= 8 else ": no bf16 or FlashAttention, so fp16 and sdpa"
