@@ -1,4 +1,5 @@
 import json
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 
 from hfgpt2.commands import prepare
 from hfgpt2.data.order import BatchPlan
+from hfgpt2.data.stream import Stream
 from hfgpt2.errors import RunError, UserError
 from tests.support.corpora import documents, encode_rows, flat, global_batches, load
 from tests.support.dataset_hub import serve_dataset
@@ -79,6 +81,25 @@ def test_a_stream_resumes_exactly_on_other_ranks(stream):
         found = global_batches(resumed, 2, micro=1, world=2, start=done, at=position)
         assert found == unbroken[done : done + 2]
     assert global_batches(resumed, 2, start=5) == unbroken[5:7]
+
+
+def test_a_window_is_read_while_the_one_before_is_tokenized(stream, monkeypatch):
+    windows, encode, second_is_read = Stream._windows, Stream._encode, threading.Event()
+
+    def read(*arguments):
+        for number, window in enumerate(windows(*arguments)):
+            if number:
+                second_is_read.set()
+            yield window
+
+    def tokenize(*arguments):
+        assert second_is_read.wait(60)
+        return encode(*arguments)
+
+    expected = global_batches(stream().train, 3)
+    monkeypatch.setattr(Stream, "_windows", read)
+    monkeypatch.setattr(Stream, "_encode", tokenize)
+    assert global_batches(stream().train, 3) == expected
 
 
 def test_a_limit_repeats_the_same_blocks(stream):

@@ -3,8 +3,9 @@ of fixed size; only then is a batch split among the ranks. So a few numbers say 
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count, islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -39,10 +40,33 @@ WINDOW_CHARACTERS = 1 << 24
 _PIECE_CHARACTERS = 1 << 14  # small, since whole pieces are held out
 _CHARACTERS_PER_TOKEN = 4.4
 
+T = TypeVar("T")
+
 
 class Place(NamedTuple):
     file: int
     piece: int
+
+
+class _Turn(NamedTuple):
+    """A block's turn in its window. Only the rank that gets it reads the block."""
+
+    window: Place
+    number: int
+    read: Callable[[int], Block]
+
+
+def _shuffled(blocks: Blocks, order: Callable[[int], int], number: int) -> Block:
+    return blocks[order(number)]
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """A thread makes the next item while this one is used."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
 
 
 class Stream(TrainData):
@@ -98,51 +122,47 @@ class Stream(TrainData):
     ) -> Iterator[Step]:
         batches = islice(self._global_batches(plan, position), 0 if position else start_step, None)
         isolated = self._settings.packing == "isolated"
-        for blocks, after in batches:
-            yield make_step(split(blocks, plan), isolated, after)
+        for turns, after in batches:
+            shares = [[turn.read(turn.number) for turn in share] for share in split(turns, plan)]
+            yield make_step(shares, isolated, after)
 
     def _global_batches(
         self, plan: BatchPlan, position: dict[str, int] | None
-    ) -> Iterator[tuple[list[Block], dict[str, int]]]:
+    ) -> Iterator[tuple[list[_Turn], dict[str, int]]]:
         beginning = {"epoch": 0, "file": 0, "piece": 0, "block": 0, "seen": 0}
         position = position or beginning
         for epoch in count(position["epoch"]):
             if epoch > position["epoch"]:
                 position = beginning | {"epoch": epoch}
             limit = self._settings.max_train_samples
-            blocks = islice(
-                self._blocks(plan, position), limit and max(limit - position["seen"], 0)
-            )
+            turns = islice(self._turns(plan, position), limit and max(limit - position["seen"], 0))
             seen = position["seen"]
-            while batch := list(islice(blocks, plan.global_batch)):
+            while batch := list(islice(turns, plan.global_batch)):
                 seen += len(batch)
                 if len(batch) == plan.global_batch or not plan.drop_last:
-                    yield [block for block, _ in batch], batch[-1][1] | {"seen": seen}
+                    last = batch[-1]
+                    after = {"epoch": epoch, **last.window._asdict(), "block": last.number + 1}
+                    yield batch, after | {"seen": seen}
             if not seen:
                 raise no_text(self._sources)
             if plan.drop_last and seen < plan.global_batch:
                 raise too_few_blocks(seen, plan)
 
-    def _blocks(
-        self, plan: BatchPlan, position: dict[str, int]
-    ) -> Iterator[tuple[Block, dict[str, int]]]:
-        """The rest of an epoch, each block with the position after it."""
+    def _turns(self, plan: BatchPlan, position: dict[str, int]) -> Iterator[_Turn]:
+        """The rest of an epoch."""
         epoch, first = position["epoch"], position["block"]
         # With a limit, every epoch takes the same blocks.
         shuffle = 0 if self._settings.max_train_samples else epoch
         order = map(permutation(len(self._sources), plan, shuffle), range(len(self._sources)))
-        windows = self._windows(list(order), Place(position["file"], position["piece"]))
-        with ThreadPoolExecutor(1) as pool:  # the next window is read while this one trains
-            coming = pool.submit(next, windows, None)
-            while window := coming.result():
-                coming = pool.submit(next, windows, None)
-                place, blocks = window
-                inside = permutation(len(blocks), plan, shuffle, *place)
-                for at in range(first, len(blocks)):
-                    yield blocks[inside(at)], {"epoch": epoch, **place._asdict(), "block": at + 1}
-                first = 0
+        # While one window trains, the next is tokenized, and the one after that is read.
+        texts = _one_ahead(self._windows(list(order), Place(position["file"], position["piece"])))
+        windows = ((place, self._cut_blocks(self._encode(pieces))) for place, pieces in texts)
+        for place, blocks in _one_ahead(windows):
+            read = partial(_shuffled, blocks, permutation(len(blocks), plan, shuffle, *place))
+            yield from (_Turn(place, number, read) for number in range(first, len(blocks)))
+            first = 0
 
-    def _windows(self, order: Sequence[int], start: Place) -> Iterator[tuple[Place, Blocks]]:
+    def _windows(self, order: Sequence[int], start: Place) -> Iterator[tuple[Place, list[Piece]]]:
         reader = self._reader()
         pieces = self._pieces(reader, order, start)
         windows = 0
@@ -153,7 +173,7 @@ class Stream(TrainData):
                 size += len(following[1].text)
             self._report("The stream's first window", reader)
             windows += 1
-            yield place, self._cut_blocks(self._encode(window))
+            yield place, window
         if windows > 1:
             self._report("The stream, up to its end", reader)
 
