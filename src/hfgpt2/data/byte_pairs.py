@@ -1,5 +1,6 @@
 """GPT-2's kind of tokenizer run by tiktoken, wherever that provably gives the same ids."""
 
+import re
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 _PATTERN = r"(?:'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s"
 # Each character class of the pattern, and a member that other members would join.
 _CLASSES = {r"\p{L}": "a", r"\p{N}": "1", r"[^\s\p{L}\p{N}]": "!"}
+# The pattern always cuts before white space after a visible character, and after a word's letters.
+_PARTED = re.compile(r"[!-~][ \n]|[A-Za-z][!-/:-@\[-`{-~]")
 
 
 class NotEquivalent(Exception):
@@ -65,6 +68,9 @@ class BytePairs:
         token_borders = np.concatenate([[0], self._token_bytes[ids].cumsum()])
         word_ids = pa.LargeListArray.from_arrays(np.searchsorted(token_borders, word_borders), ids)
         return word_ids.take(words.indices).flatten().to_numpy()
+
+    def always_parts(self, pair: str) -> bool:
+        return bool(_PARTED.fullmatch(pair)) and not any(pair in token for token in self.added)
 
     def _encode_all(self, text: str) -> np.ndarray | None:
         if not self._engines_agree_on(text):

@@ -137,6 +137,8 @@ def _find_cut(encoder: Encoder, overlap: str, text: str) -> tuple[int, str] | No
     overlap that the next piece needs for that: some tokenizers treat a text's start specially."""
     reach = encoder.reach
     for cut, in_word in _candidates(encoder, overlap, text):
+        if not in_word and encoder.always_parts(text[cut - 1 : cut + 1]):
+            return cut, ""
         near, right = text[max(cut - reach, 0) : cut], text[cut : cut + reach]
         # Inside a word, such as a genome, the merges may depend on all that came before.
         left = overlap + text[:cut] if in_word else near

@@ -99,6 +99,10 @@ class Encoder:
         except NotEquivalent as reason:
             logger.info("Tokenizing on the slower, general path: %s.", reason)
 
+    def always_parts(self, pair: str) -> bool:
+        """Whether it is known that no token, in any text, depends on both of these characters."""
+        return self._fast is not None and self._fast.always_parts(pair)
+
     def reference(self, text: str) -> list[int]:
         return self._reference_batch([text])[0]
 

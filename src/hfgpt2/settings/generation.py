@@ -107,8 +107,8 @@ class DecodingSettings:
     prompt_lookup_num_tokens: int = flag(
         0, "guess this many tokens ahead from the text so far; the output stays the same"
     )
-    fused_kernels: bool = flag(True, "on a CPU, decode GPT-2 and GPT-Neo in C")
-    torch_compile: bool | None = flag(None, "on a GPU, compile GPT-2's step; by default, yes")
+    fused_kernels: bool = flag(True, "decode GPT-2 and GPT-Neo in C, or on a GPU as a CUDA graph")
+    torch_compile: bool | None = flag(None, "on a GPU, compile the step; by default, if that pays")
 
     def __post_init__(self) -> None:
         _require_at_least(self, 1, "per_device_eval_batch_size")

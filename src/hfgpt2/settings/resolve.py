@@ -162,12 +162,15 @@ def resolve_settings(
         zero = _for_evaluation_alone(layers, zero)
     run, model, data, kernels, save, hub, task, lora = (build_section(s, values) for s in _SECTIONS)
     own_device_type = hardware.device_type(values.get("use_cpu", False))
-    hardware.check_cards(own_device_type, place().local_size)
+    if not values.get("hardware"):  # a plan for other cards does not need these
+        hardware.check_cards(own_device_type, place().local_size)
     device_type = machine.device_type if machine else own_device_type
     ruled_out = {name for name in ("bf16", "fp16") if values.get(name) is False}
     if run.precision != "auto":
         ruled_out = {name for name in ruled_out if layers.origins[name] != "JSON"}
-    precision = hardware.usable_precision(run.precision, device_type, ruled_out, machine)
+    precision = hardware.usable_precision(
+        run.precision, device_type, ruled_out, machine, on_deepspeed=bool(zero)
+    )
     check_combinations(trainer, run, data, save, hub, layers.origins)
     check_task(task, data, trainer, layers.origins)
     if run.pipeline_stages != 1:
