@@ -106,12 +106,19 @@ class Ledger:
             self._check_data()
 
     def send(
-        self, figures: Figures, learning_rate: float, planned_steps: int, is_time_to_save: bool
+        self,
+        figures: Figures,
+        *,
+        tokens: int,
+        position: dict[str, int] | None,
+        learning_rate: float,
+        planned_steps: int,
+        is_time_to_save: bool,
     ) -> None:
         is_shared = self._ranks.world_size > 1
         coming = self.feed.peek() if is_shared else None
         notes = Notes(
-            tokens=self._ready.tokens,
+            tokens=tokens,
             next_targets=coming.step.targets if coming else 0,
             peak_memory_bytes=own_peak_bytes(self._ranks.device),
             planned_steps=planned_steps,
@@ -120,7 +127,6 @@ class Ledger:
             cannot_read_on=is_shared and not coming,
         )
         self._report = Report(figures, notes, self._ranks)
-        position = self._ready.step.position
         self.open = Entry(self._report, self.began, position, learning_rate, not self.is_prompt)
         if self.is_prompt:
             self.settle()

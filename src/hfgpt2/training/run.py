@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ from hfgpt2.training.replay_trial import ReplayTrial
 from hfgpt2.training.results import evaluation_results
 from hfgpt2.training.start import Start
 from hfgpt2.training.step import Stepper
-from hfgpt2.training.step_report import Outcome
+from hfgpt2.training.step_report import Figures, Outcome
 from hfgpt2.training.stopping import Interrupted, StopRequest
 from hfgpt2.training.task import make_task
 from hfgpt2.training.trainer import TaskTrainer
@@ -204,13 +203,19 @@ class Run(TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         trainer, ledger, planned = self.trainer, self.ledger, 0
+        if ledger.is_prompt and self.ranks.device.type == "cuda":
+            torch.cuda.synchronize()  # for the step's seconds
+        tokens, loss, seconds, position = trainer.step_outcome()
         if self.budget and self.ranks.is_first:
-            if ledger.is_prompt and self.ranks.device.type == "cuda":
-                torch.cuda.synchronize()
-            ended = self.state.step + ledger.is_prompt
-            planned = self.budget.planned_steps(ended, time.perf_counter() - ledger.began)
-        is_time_to_save = self.cadence.has_waited_long_enough()
-        ledger.send(trainer.figures(), trainer.learning_rate, planned, is_time_to_save)
+            planned = self.budget.planned_steps(self.state.step + ledger.is_prompt, seconds)
+        ledger.send(
+            Figures(loss, trainer.grad_norm, self.stepper.was_skipped(trainer)),
+            tokens=tokens,
+            position=position,
+            learning_rate=trainer.learning_rate,
+            planned_steps=planned,
+            is_time_to_save=self.cadence.has_waited_long_enough(),
+        )
 
     def _book(self, entry: Entry, outcome: Outcome, seconds: float) -> None:
         state, trainer = self.state, self.trainer

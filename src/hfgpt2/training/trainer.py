@@ -1,6 +1,7 @@
 """Trainer, fed by our data order and computing our task's loss."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -29,7 +30,6 @@ from hfgpt2.training.optimizers import own_optimizer
 from hfgpt2.training.replay import Accumulator
 from hfgpt2.training.run_state import RunState, Totals
 from hfgpt2.training.step import Stepper
-from hfgpt2.training.step_report import Figures
 from hfgpt2.training.task import Batch, Task
 
 logger = logging.getLogger(__name__)
@@ -170,9 +170,11 @@ class TaskTrainer(TrainerWithHooks):
     def applied_grad_norm(self) -> Tensor | float | None:
         return self.stepper.applied_grad_norm(self)
 
-    def figures(self) -> Figures:
-        """Of the step that has just been queued."""
-        return Figures(self._step_loss, self.grad_norm, self.stepper.was_skipped(self))
+    def step_outcome(self) -> tuple[int, Tensor, float, dict[str, int] | None]:
+        """Of the step that has just been queued: this rank's tokens and share of the loss, the
+        seconds so far, and the place in the data after it."""
+        seconds = time.perf_counter() - self.ledger.began
+        return self._ready.tokens, self._step_loss, seconds, self._ready.step.position
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return super().get_total_train_batch_size(args) // self.ranks.stages
