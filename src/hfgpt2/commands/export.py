@@ -1,12 +1,12 @@
 """`hfgpt2 export`: any checkpoint to a plain model folder, or to the Hub."""
 
-import os
 import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hfgpt2.errors import UserError
+from hfgpt2.parallel.launcher import place
 from hfgpt2.publishing.destination import check_destination
 from hfgpt2.settings.export import ExportSettings
 from hfgpt2.settings.flags import parse_sections
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def main(argv: list[str]) -> None:
     description = "Turn a checkpoint into a plain model folder, or push it to the Hub."
     settings, target = parse_sections(argv, "hfgpt2 export", description, ExportSettings, HubTarget)
-    if int(os.environ.get("RANK", "0")) > 0:
+    if place().rank > 0:
         return  # Under a launcher, one process does it all.
     source = user_path(settings.checkpoint)
     output = user_path(settings.output_dir) if settings.output_dir else None

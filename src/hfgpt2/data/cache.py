@@ -16,6 +16,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from hfgpt2.errors import RunError, UserError
+from hfgpt2.parallel.launcher import place
 from hfgpt2.settings.paths import user_path
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def file_digest(file: Any) -> str:
 
 
 def has_several_ranks() -> bool:
-    return int(os.environ.get("WORLD_SIZE", "1")) > 1
+    return place().world_size > 1
 
 
 class Cache:

@@ -1,6 +1,7 @@
 """What the launcher tells a process, and what happens when the launcher dies."""
 
 import os
+import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -11,7 +12,18 @@ from pathlib import Path
 import psutil
 
 _DEEPSPEED_NODE_LAUNCHER = "deepspeed.launcher.launch"
-_TORCH_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
+_TORCH_LAUNCHERS = {
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
+    *("accelerate", "accelerate-launch", "accelerate.commands.launch"),
+}
+# The fields of a `Place` under OpenMPI, MVAPICH, and MPICH or Intel MPI.
+_MPI_VARIABLES = (
+    *(
+        [f"{mpi}_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+        for mpi in ("OMPI", "MV2")
+    ),
+    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+)
 # The time that DeepSpeed's and PyTorch's own launchers allow between SIGTERM and SIGKILL.
 _GRACE_SECONDS = 30
 
@@ -30,11 +42,42 @@ def place() -> Place:
     def number(name: str, default: int) -> int:
         return int(os.environ.get(name, default))
 
-    return Place(
+    return task_place() or Place(
         rank=number("RANK", 0),
         world_size=number("WORLD_SIZE", 1),
         local_rank=max(number("LOCAL_RANK", 0), 0),
         local_size=number("LOCAL_WORLD_SIZE", number("LOCAL_SIZE", 1)),
+    )
+
+
+def task_place() -> Place | None:
+    """The place that mpirun or srun gave, unless PyTorch's own variables say otherwise."""
+    if "RANK" in os.environ or os.environ.get("WORLD_SIZE") == "1":
+        return None
+    found = _mpi_place() or _slurm_place()
+    return found if found and found.world_size > 1 else None
+
+
+def _mpi_place() -> Place | None:
+    for names in _MPI_VARIABLES:
+        if all(name in os.environ for name in names):
+            return Place(*(int(os.environ[name]) for name in names))
+    return None
+
+
+def _slurm_place() -> Place | None:
+    """Only srun makes a step. A batch script, or a shell under `srun --pty`, has a task count
+    too, but what it starts has no peers."""
+    variables = os.environ
+    if "SLURM_STEP_NUM_TASKS" not in variables or "SLURM_PTY_PORT" in variables:
+        return None
+    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [int(tasks) for tasks, nodes in counts for _ in range(int(nodes or 1))]  # 8(x2),4
+    return Place(
+        rank=int(variables["SLURM_PROCID"]),
+        world_size=int(variables["SLURM_STEP_NUM_TASKS"]),
+        local_rank=int(variables["SLURM_LOCALID"]),
+        local_size=by_node[int(variables.get("SLURM_NODEID", 0))] if by_node else 1,
     )
 
 

@@ -1,6 +1,7 @@
 """Join the process group, and agree on small values across it."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +14,15 @@ import torch.distributed as dist
 from hfgpt2.compat import onednn
 from hfgpt2.errors import RunError
 from hfgpt2.parallel.launcher import place
+from hfgpt2.parallel.rendezvous import group_environment
 
 T = TypeVar("T")
+
+# As gloo, NCCL and the store that the ranks meet at each put it.
+_LOST_PEER = re.compile(
+    r"(closed|reset) by (remote )?peer|Timed out (waiting|after)|ncclRemoteError|remote process ex"
+    r"|Failed to recv|client socket has timed out|gloo/transport.*(Broken pipe|Socket closed)"
+)
 
 
 @dataclass(frozen=True)
@@ -119,7 +127,16 @@ def joined(
         onednn.limit_caches()
 
     backend = backend or ("nccl" if device_type == "cuda" else "gloo")
-    timeout = timedelta(seconds=timeout_seconds)
+    with group_environment(), _explained_lost_peer(here.world_size):
+        _start_group(backend, timedelta(seconds=timeout_seconds), use_deepspeed)
+        yield Ranks(here.rank, here.world_size, device)
+        # Not after a failure: the other ranks may be inside a collective, and this would hang.
+        if dist.is_initialized():
+            dist.barrier()
+            dist.destroy_process_group()
+
+
+def _start_group(backend: str, timeout: timedelta, use_deepspeed: bool) -> None:
     if use_deepspeed:
         import deepspeed
 
@@ -130,11 +147,25 @@ def joined(
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
     elif "RANK" in os.environ:
         dist.init_process_group(backend, timeout=timeout)
-    yield Ranks(here.rank, here.world_size, device)
-    # Not after a failure: the other ranks may be inside a collective, and this would hang.
-    if dist.is_initialized():
-        dist.barrier()
-        dist.destroy_process_group()
+
+
+@contextmanager
+def _explained_lost_peer(world_size: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "EADDRINUSE" in str(error):
+            raise RunError(
+                f"port {os.environ['MASTER_PORT']}, where the ranks meet, is in use. Choose "
+                "another with the launcher's --master_port, or with MASTER_PORT."
+            ) from None
+        if world_size == 1 or not (found := _LOST_PEER.search(str(error))):
+            raise
+        raise RunError(
+            f"another rank has ended, or does not answer ({found[0]}). If it left no message, it "
+            "was killed, most often for want of memory. Any checkpoints are intact: run the same "
+            "command to go on."
+        ) from None
 
 
 def _share_cores(local_ranks: int) -> None:

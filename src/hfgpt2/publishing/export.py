@@ -1,5 +1,6 @@
 """Turn stored weights into a plain model folder, one tensor at a time."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from transformers import (
     AutoConfig,
     GenerationConfig,
     PreTrainedConfig,
+    PreTrainedModel,
 )
 
 from hfgpt2.compat.zero_checkpoint import has_master_weights
@@ -28,6 +30,8 @@ from hfgpt2.storage.record import read_record
 from hfgpt2.storage.stored import StoredModel
 
 log = logging.getLogger(__name__)
+
+_FIX = "Name the config that it was trained with in --config_name."
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -66,6 +70,8 @@ def export_model(stored: StoredModel, output: Path, settings: ExportSettings) ->
     weights: Weights = stored.weights()
     if stored.zero_tag or settings.config_name:
         weights = _matched(weights, config, origin)
+    else:
+        weights = _of_right_shapes(weights, config, origin)
     try:
         save_model(
             output,
@@ -130,28 +136,20 @@ def _matched(
     weights: Weights, config: PreTrainedConfig, origin: Source
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Exactly the config's weights, tied ones once. Transformers would make up any others."""
-    with torch.device("meta"), quiet():
-        model = model_class(config).from_config(
-            config, trust_remote_code=origin.settings.trust_remote_code
-        )
+    model = _empty_model(config, origin)
     slots = model.state_dict(keep_vars=True)
     places = Places(model)
     due = Counter(filter(None, map(places.of, slots)))  # a tied weight has several names
     tied: dict[str, torch.Tensor] = {}
-    fix = "Name the config that it was trained with in --config_name."
     for stored_name, tensor in weights:
         name = places.of(stored_name.replace("_orig_mod.", ""))  # torch.compile's wrapper.
         if name is None:
             if is_old_mask(stored_name):
                 continue
             raise UserError(
-                f"{origin}: the config has no place for the weight {stored_name}. {fix}"
+                f"{origin}: the config has no place for the weight {stored_name}. {_FIX}"
             )
-        if tensor.shape != slots[name].shape:
-            raise UserError(
-                f"{origin}: {name} is {list(tensor.shape)}, but the config makes it "
-                f"{list(slots[name].shape)}. {fix}"
-            )
+        _require_shape(name, tensor, slots[name].shape, origin)
         if name in tied:
             if not torch.equal(tied[name], tensor):
                 raise UserError(
@@ -163,4 +161,34 @@ def _matched(
             tied[name] = tensor
         yield name, tensor
     if due:
-        raise UserError(f"{origin}: {len(due)} weights, such as {min(due)}, are missing. {fix}")
+        raise UserError(f"{origin}: {len(due)} weights, such as {min(due)}, are missing. {_FIX}")
+
+
+def _of_right_shapes(
+    weights: Weights, config: PreTrainedConfig, origin: Source
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """A model folder's weights as they are, those that the config has no place for included."""
+    model = _empty_model(config, origin)
+    slots, places = model.state_dict(), Places(model)
+    for stored_name, tensor in weights:
+        if name := places.of(stored_name):
+            _require_shape(name, tensor, slots[name].shape, origin)
+        yield stored_name, tensor
+
+
+def _empty_model(config: PreTrainedConfig, origin: Source) -> PreTrainedModel:
+    with torch.device("meta"), quiet():
+        return model_class(config).from_config(
+            copy.deepcopy(config), trust_remote_code=origin.settings.trust_remote_code
+        )
+
+
+def _require_shape(name: str, tensor: torch.Tensor, shape: torch.Size, origin: Source) -> None:
+    if tensor.shape != shape:
+        fix = (
+            _FIX if tensor.numel() else "ZeRO-3 had sharded it when it was saved: use another copy."
+        )
+        raise UserError(
+            f"{origin}: {name} is {list(tensor.shape)}, but the config makes it "
+            f"{list(shape)}. {fix}"
+        )

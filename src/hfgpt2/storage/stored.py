@@ -46,11 +46,12 @@ class StoredModel:
             raise self._unreadable(error) from error
 
     def check_readable(self) -> None:
-        """Find a missing or cut shard from the headers alone."""
+        """Find a missing or cut shard, or an empty matrix, from the headers alone."""
         try:
             reader = read_weights(self.folder)
             for name in reader:
-                reader.shape(name)
+                if 0 in reader.shape(name):
+                    raise ValueError(f"{name} is empty")
         except (OSError, SafetensorError, ValueError) as error:
             raise self._unreadable(error) from error
 

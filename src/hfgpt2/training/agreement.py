@@ -8,7 +8,6 @@ from typing import Any
 
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.errors import UserError
-from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.nodes import send_folder
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.resolve import Settings
@@ -32,7 +31,7 @@ def agreed_start(
     settings: Settings, corpus: Corpus, ranks: Ranks, fetch_checkpoint: Callable[[], Path | None]
 ) -> Start:
     """Each writer judges its own folder. The run goes on from the newest checkpoint of any."""
-    if place().local_size < ranks.world_size:
+    if ranks.world_size > 1:  # On one node too: srun and mpirun can give each task its own flags.
         _require_one_run(settings, corpus, ranks)
     is_named = settings.save.named_checkpoint is not None
 
@@ -113,5 +112,6 @@ def _require_one_run(settings: Settings, corpus: Corpus, ranks: Ranks) -> None:
         if changed := changes(first, other):
             raise UserError(
                 f"rank {rank} has another run than rank 0: {'; '.join(changed)}. Give every node "
-                "the same command and copies of the same files; --auto_fit needs equal nodes too."
+                "the same command and copies of the same files; --auto_fit needs equal nodes too. "
+                "For tasks of srun or mpirun that are meant as separate runs, set WORLD_SIZE=1."
             )

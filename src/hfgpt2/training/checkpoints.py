@@ -21,9 +21,11 @@ from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.optimizers import state_bytes
 from hfgpt2.settings.run import SaveSettings
 from hfgpt2.storage import atomic, manifest, shards
+from hfgpt2.storage.record import read_record
 from hfgpt2.storage.shards import Named
 from hfgpt2.training import output_folder
 from hfgpt2.training.inputs import Inputs
+from hfgpt2.training.shapes import ExpectedShapes
 from hfgpt2.training.tensors import WholeTensors
 
 logger = logging.getLogger(__name__)
@@ -49,6 +51,9 @@ class Saver:
     on_checkpoint: Callable[[Path], None]
     last_step: int | None  # of the newest checkpoint that holds the present state
     measured_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        self._expected = ExpectedShapes(self.model, self.inputs.config)
 
     @cached_property
     def model_bytes(self) -> int:
@@ -83,7 +88,8 @@ class Saver:
             with atomic.whole_folder(path) as partial:
                 self._write_model(partial, weights)
                 if optimizer:
-                    shards.write_shards(partial, OPTIMIZER, _finite(optimizer))
+                    state = self._expected.checked_state(optimizer, self.optim)
+                    shards.write_shards(partial, OPTIMIZER, _finite(state))
                 add(partial)
                 manifest.seal(partial)
             self.damaged -= {path}
@@ -125,6 +131,7 @@ class Saver:
             logger.warning("%s", message(possible_saves))
 
     def _write_model(self, folder: Path, weights: Named) -> list[str]:
+        weights = self._expected.checked_weights(weights)
         if has_adapter(self.model):
             return save_adapter(folder, _finite(weights), self.model, self.inputs.tokenizer)
         return save_model(
@@ -171,7 +178,10 @@ class Saver:
 
 def stored_optimizer_state(checkpoint: Path) -> shards.ShardReader | None:
     with suppress(FileNotFoundError):
-        return shards.ShardReader(checkpoint, OPTIMIZER)
+        stored = shards.ShardReader(checkpoint, OPTIMIZER)
+        # The first release could save an empty state for an optimizer that had one.
+        if stored or not state_bytes(read_record(checkpoint)["settings"]["optim"], [1]):
+            return stored
     return None
 
 
