@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 
 from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
 from hfgpt2.parallel.launcher import place
-from hfgpt2.settings import hardware, spellings
+from hfgpt2.settings import accelerate_launch, hardware, spellings
 from hfgpt2.settings.checks import check_combinations, check_ranges, check_task
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.flags import Flag, build_section, flags_of, read_flags
@@ -142,6 +142,7 @@ def resolve_settings(
     layers.fill("flag", _expanded(read_flags(argv, flags, prog, _DESCRIPTION, most_used)))
     if "recipe" in values:
         layers.fill("recipe", _expanded(read_recipe(values["recipe"], flags)))
+    layers.fill(accelerate_launch.ORIGIN, accelerate_launch.accelerate_flags())
     check_ranges(values)
     zero = _fill_from_json(layers, world_size)
     layers.fill("task", task_defaults(values), announce=False)
