@@ -59,6 +59,7 @@ def training_arguments(settings: Settings, split: Split, steps: int | None) -> T
         # Without it, CPU ranks each believe that they are alone.
         use_cpu=on_cpu,
         save_strategy="no",
+        hub_private_repo=settings.hub.hub_private_repo,  # Trackio makes its Space by it
         deepspeed=_engine_config(settings, split),
     )
     try:
