@@ -89,3 +89,16 @@ def test_the_cache_needs_no_compiler_until_a_source_changes(new_machine, monkeyp
     monkeypatch.setattr(library, "_SOURCES", [*library._SOURCES, header])
     forget()
     assert "need gcc" in library.obstacle()
+
+
+@pytest.mark.parametrize("damage", ["cut", "zeroed"])
+def test_a_damaged_library_is_built_again(new_machine, tmp_path, monkeypatch, damage):
+    source = tmp_path / "seven.c"
+    source.write_text("int seven(void) { return 7; }")
+    with monkeypatch.context() as patch:
+        patch.setattr("ctypes.CDLL", Path)  # A library that is loaded cannot be damaged safely.
+        built = library.compile_c([source], [])
+    whole = built.read_bytes()
+    built.write_bytes(whole[:2000] + bytes(len(whole) - 2000 if damage == "zeroed" else 0))
+    assert library.compile_c([source], []).seven() == 7
+    assert built.read_bytes()[2000:].strip(b"\0")

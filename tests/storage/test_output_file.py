@@ -38,3 +38,18 @@ def test_a_pipe_is_written_in_place():
         file.write("row\n")
     assert os.read(reading, 9) == b"row\n"
     os.close(reading), os.close(writing)
+
+
+def test_a_second_command_is_refused_and_costs_the_first_nothing(tmp_path):
+    name = str(tmp_path / "out.txt")
+    with output_file(name, []) as file:
+        print("first", file=file, flush=True)
+        (partial,) = tmp_path.iterdir()
+        with pytest.raises(UserError, match="another command"):
+            output_file(name, []).__enter__()
+    assert (tmp_path / "out.txt").read_text() == "first\n"
+
+    partial.write_text("what a killed command left\n")
+    with output_file(name, []) as file:
+        file.write("later\n")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["later\n"]

@@ -1,5 +1,6 @@
 """Things that go wrong inside a rank. Pass one as `before` to `launch.run`."""
 
+import errno
 import os
 import resource
 import shutil
@@ -28,6 +29,55 @@ def fill_disk_after_step(step):
     """From then on the kernel refuses to write a file as large as a model."""
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     _after_step(step, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)))
+
+
+def lose_log_after_step(step, how, number=None):
+    """Standard output and error become a pipe with no reader, or a full disk."""
+
+    def lose(_):
+        if how == "pipe":
+            reader, target = os.pipe()
+            os.close(reader)
+        else:
+            target = os.open("/dev/full", os.O_WRONLY)
+        for descriptor in (1, 2):
+            os.dup2(target, descriptor)
+        print("a library's line", flush=True)
+        if number:
+            os.kill(os.getpid(), number)
+
+    _after_step(step, lose)
+
+
+def cut_tokens_after_step(step, rank):
+    """On that rank, token files can no longer be mapped."""
+    import numpy as np
+
+    def gone(*_, **__):
+        raise FileNotFoundError(errno.ENOENT, "gone")
+
+    if os.environ.get("RANK", "0") == str(rank):
+        _after_step(step, lambda _: setattr(np, "memmap", gone))
+
+
+def mount_bucket(patch=setattr):
+    """No folder can be renamed or flushed, and there are no links or modes."""
+
+    def refusing(name, code, is_refused):
+        original = getattr(os, name)
+
+        def call(first, *args, **kwargs):
+            if is_refused(first):
+                raise OSError(code, os.strerror(code))
+            return original(first, *args, **kwargs)
+
+        patch(os, name, call)
+
+    for name in ("rename", "replace"):
+        refusing(name, errno.EMFILE, os.path.isdir)
+    refusing("fsync", errno.EINVAL, os.path.isdir)
+    for name in ("link", "chmod"):
+        refusing(name, errno.ENOTSUP, lambda path: "hfgpt2-" in str(path) or "checkp" in str(path))
 
 
 def report_free_disk(free):

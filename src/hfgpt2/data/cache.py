@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.parallel.launcher import place
 from hfgpt2.settings.paths import user_path
+from hfgpt2.storage.lease import leased
 
 logger = logging.getLogger(__name__)
 
@@ -66,17 +67,22 @@ class Cache:
 
     @contextmanager
     def entry(self, name: str) -> Iterator[Path]:
-        """The entry's path, which no other process touches meanwhile."""
+        """The entry's path, which no other process touches meanwhile, on any node."""
         lock = FileLock(self.folder / f"{name}.lock")
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            logger.info("Waiting for another process that is preparing the same data.")
+            _announce_wait()
             lock.acquire()
         try:
-            yield self.folder / name
+            with leased(self.folder / f"{name}.lease", _announce_wait):
+                yield self.folder / name
         finally:
             lock.release()
+
+
+def _announce_wait() -> None:
+    logger.info("Waiting for another process that is preparing the same data.")
 
 
 def _start_time() -> float:

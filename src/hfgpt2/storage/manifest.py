@@ -9,7 +9,7 @@ import xxhash
 from hfgpt2.errors import UserError
 from hfgpt2.storage import atomic
 
-NAME = "manifest.json"
+NAME = atomic.SEAL
 VERSION = 1
 
 

@@ -23,6 +23,6 @@ def move_in(staged: Path, folder: Path) -> list[str]:
             if (name in _CONFIGS) == is_config:
                 if (staged / name).is_dir():
                     atomic.remove_folder(folder / name)
-                (staged / name).replace(folder / name)
+                atomic.move(staged / name, folder / name)
         atomic.sync(folder)
     return names

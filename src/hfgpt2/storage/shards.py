@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -84,7 +85,8 @@ def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
     mode = path.stat().st_mode
     with os_errors(path.parent):
         save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(mode)
+    with suppress(OSError):  # Mounted buckets have no modes.
+        path.chmod(mode)
 
 
 class ShardReader(Mapping[str, torch.Tensor]):

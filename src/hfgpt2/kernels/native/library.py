@@ -14,6 +14,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hfgpt2.storage import atomic
+
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 _FLAGS = ["-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 _VECTOR_FLAGS = {
@@ -47,7 +49,7 @@ def cache_path(identity: object, suffix: str) -> Path:
 def compile_once(command: list[str], sources: list[Path], links: list[str]) -> ctypes.CDLL:
     texts = [path.read_text() for path in sources]
     target = cache_path((command, platform.libc_ver(), texts), ".so")
-    if not target.exists():
+    if not _is_whole(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         # Ranks may build at once. Each renames a whole file into place, so none needs a lock.
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
@@ -56,8 +58,18 @@ def compile_once(command: list[str], sources: list[Path], links: list[str]) -> c
             subprocess.run(
                 [*command, *units, *links, "-o", built], check=True, capture_output=True, text=True
             )
+            code = built.read_bytes()
+            built.write_bytes(code + hashlib.sha256(code).digest())  # The loader ignores the end.
+            atomic.sync(built)
             built.replace(target)
     return ctypes.CDLL(str(target))
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading one that a power cut or a copy has cut off ends the process with SIGBUS."""
+    content = library.read_bytes() if library.exists() else b""
+    size = hashlib.sha256().digest_size
+    return hashlib.sha256(content[:-size]).digest() == content[-size:]
 
 
 def compile_c(sources: list[Path], vector_flags: list[str]) -> ctypes.CDLL:
