@@ -5,9 +5,10 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+from transformers.training_args import OptimizerNames
 
 from hfgpt2.errors import UserError
-from hfgpt2.settings.optimizers import check_installed, state_bytes
+from hfgpt2.settings.optimizers import BITSANDBYTES, check_installed, check_optimizer, state_bytes
 from hfgpt2.settings.resolve import resolve_settings
 from hfgpt2.storage.shards import ShardReader
 from hfgpt2.training import optimizers
@@ -46,6 +47,40 @@ def test_resumes_bit_for_bit(trained, tmp_path, optim):
     assert runs.same_weights(whole, tmp_path)
     losses = runs.history(whole, "loss")
     assert losses[-1] < losses[0]
+
+
+def is_accepted(optim):
+    try:
+        check_optimizer(optim, None)
+    except UserError:
+        return False
+    return True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "more",
+    [
+        *((name.value,) for name in OptimizerNames if is_accepted(name.value)),
+        ("sgd", "--optim_args", "momentum=0.9"),
+        ("sgd", "--deepspeed", "zero2"),
+        ("sgd", "--optim_args", "momentum=0.9", "--deepspeed", "zero2"),
+        ("rmsprop", "--optim_args", "momentum=0.9,centered=true", "--deepspeed", "zero3"),
+    ],
+    ids=" ".join,
+)
+def test_every_accepted_optimizer_resumes_bit_for_bit(trained, tmp_path, more):
+    if more[0] in BITSANDBYTES:
+        pytest.importorskip("bitsandbytes")
+    whole, words = trained("--optim", *more)
+    done = launch.run(*words(tmp_path), "--resume_from_checkpoint", whole / "checkpoint-6").ok()
+    assert runs.same_weights(whole, tmp_path) and "afresh" not in done.stderr
+
+
+@pytest.mark.parametrize("optim", ["schedule_free_adamw", "galore_adamw", "lomo", "stable_adamw"])
+def test_the_others_are_refused_at_the_start(optim):
+    with pytest.raises(UserError, match=f"{optim}: a checkpoint is not known to hold"):
+        resolve_settings(["--use_cpu", "--optim", optim])
 
 
 def test_adafactor_takes_up_a_checkpoint_of_transformers_own(trained, tmp_path):

@@ -11,6 +11,14 @@ OWN_OPTIMIZERS: tuple[str, ...] = ("sm3",)
 # ZeRO hands the optimizer flat slices of many tensors, so it must treat each element alone.
 _ELEMENTWISE = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop")
 _EIGHT_BIT_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit")
+# A checkpoint holds each weight's tensors and counters, which is all the state that these have.
+_BUILT_IN = (*_ELEMENTWISE, "adafactor", "adagrad")
+BITSANDBYTES = (
+    *_EIGHT_BIT_ADAMW,
+    *("paged_adamw_32bit", "lion_8bit", "lion_32bit", "paged_lion_8bit", "paged_lion_32bit"),
+    *("ademamix", "ademamix_8bit", "paged_ademamix_8bit", "paged_ademamix_32bit"),
+    *("rmsprop_bnb", "rmsprop_bnb_8bit", "rmsprop_bnb_32bit"),
+)
 _FLOATS_PER_WEIGHT = {"sgd": 0, "rmsprop": 1, "adagrad": 1}
 # bitsandbytes scales blocks of this size, and leaves smaller tensors than that in 32 bits.
 _EIGHT_BIT_BLOCK, _SMALLEST_IN_EIGHT_BITS = 256, 4096
@@ -22,6 +30,12 @@ def needs_whole_tensors(optim: str) -> bool:
 
 def check_optimizer(optim: str, stage: int | None) -> None:
     """`stage` is the one that runs, and None without DeepSpeed."""
+    if optim not in (*_BUILT_IN, *OWN_OPTIMIZERS, *BITSANDBYTES):
+        raise UserError(
+            f"--optim {optim}: a checkpoint is not known to hold all of its state, so a stopped "
+            f"run could not go on exactly. Use one of {', '.join((*_BUILT_IN, *OWN_OPTIMIZERS))}, "
+            "or one of bitsandbytes', such as adamw_8bit."
+        )
     if stage and needs_whole_tensors(optim):
         why = " (as stage 0 in 16 bits and a pipeline do too)" if stage == 1 else ""
         raise UserError(
@@ -32,7 +46,7 @@ def check_optimizer(optim: str, stage: int | None) -> None:
 
 
 def check_installed(optim: str) -> None:
-    if optim in _EIGHT_BIT_ADAMW and not importlib.util.find_spec("bitsandbytes"):
+    if optim in BITSANDBYTES and not importlib.util.find_spec("bitsandbytes"):
         raise UserError(
             f"--optim {optim} needs bitsandbytes, the 8bit extra. Run `pip install bitsandbytes`, "
             "or use --optim adafactor, which holds less."
