@@ -9,7 +9,7 @@ from hfgpt2.publishing.card import write_card
 from hfgpt2.publishing.hub import Hub
 from hfgpt2.settings.hub import HubSettings
 from hfgpt2.storage import atomic, manifest, shards
-from tests.support import saved
+from tests.support import faults, saved
 from tests.support.hub import CHECKPOINTS, READ_TOKEN, LoopbackHub, Repo
 
 REPO = "tester/out"
@@ -178,3 +178,52 @@ def test_a_folder_without_weights_does_not_empty_the_repo(server, out):
     with pytest.raises(UserError, match="no weights"):
         hub.push_model(folder)
     assert "model.safetensors" in server.files(REPO)
+
+
+@pytest.fixture
+def many_shards(monkeypatch):
+    monkeypatch.setattr(shards, "write_shards", partial(shards.write_shards, shard_bytes=1))
+    monkeypatch.setattr("hfgpt2.publishing.hub._FILES_IN_A_COMMIT", 10)
+
+
+def test_a_model_in_several_commits_never_loads_as_a_mixture(server, out, many_shards):
+    hub = connect(out)
+    hub.push_model(saved.model_folder(out, 1))
+    commits = server.repos[REPO].commits
+    commits.clear()
+    hub.push_model(saved.model_folder(out, 2))
+    assert len(commits) > 2 and mark_on_hub() == 2
+    assert ["config.json" in files for _, files in commits[:-1]] == [False] * (len(commits) - 1)
+
+
+def test_a_checkpoint_in_several_commits_leaves_one_whole_at_all_times(server, out, many_shards):
+    hub = connect(out, "checkpoint")
+    push_all(hub, out, 1)
+    commits = server.repos[REPO].commits
+    before = commits[-1][1]
+    commits.clear()
+    push_all(hub, out, 2)
+    for _, files in commits:
+        assert len(files.keys() ^ before.keys()) <= 10
+        latest = files["latest-checkpoint.txt"].decode()
+        assert {f"{latest}/{path.name}" for path in (out / latest).iterdir()} <= files.keys()
+        before = files
+    assert folders(before) == {"checkpoint-2"}
+
+
+@pytest.mark.parametrize("has_landed", [False, True])
+def test_a_commit_that_times_out_is_tried_again(server, out, caplog, has_landed):
+    hub = connect(out, "checkpoint")
+    push_all(hub, out, 1)
+    server.lost_answers, server.statuses["commit"] = int(has_landed), [504] * (not has_landed)
+    push_all(hub, out, 2)
+    assert "Trying again" in caplog.text and "not uploaded" not in caplog.text
+    assert folders(server.files(REPO, CHECKPOINTS)) == {"checkpoint-2"}
+    assert server.repos[REPO].squashed == [CHECKPOINTS] * 2
+
+
+def test_fetching_onto_a_bucket(server, out, monkeypatch):
+    hub = connect(out, "checkpoint")
+    push_all(hub, out, 1)
+    faults.mount_bucket(monkeypatch.setattr)
+    assert manifest.damage(hub.fetch_checkpoint(out / "fresh")) is None

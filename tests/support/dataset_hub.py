@@ -13,13 +13,15 @@ COMMIT = "c0ffee" * 6 + "c0de"
 
 @contextmanager
 def serve_dataset(repo, files, monkeypatch, home):
-    """Yields the server. Its `downloads` lists the files asked for; `failing` refuses them."""
+    """Yields the server. Its `downloads` lists the files asked for; `failing` refuses them.
+    `statuses` are the HTTP errors that the next requests get, and `requests` counts all."""
     import datasets
     import huggingface_hub.hf_api
     from huggingface_hub import HfFileSystem, close_session, constants
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.repo, server.files, server.downloads, server.failing = repo, files, [], False
+    server.statuses, server.requests = [], 0
     url = f"http://127.0.0.1:{server.server_port}"
     for name in ("NO_PROXY", "no_proxy"):
         monkeypatch.setenv(name, "127.0.0.1")
@@ -55,7 +57,10 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         url, repo, files = urlsplit(self.path), self.server.repo, self.server.files
         path, api = unquote(url.path), f"/api/datasets/{repo}"
-        if re.fullmatch(f"{api}(/revision/.+)?", path):
+        self.server.requests += 1
+        if self.server.statuses:
+            self._send(self.server.statuses.pop(0), b"{}", {})
+        elif re.fullmatch(f"{api}(/revision/.+)?", path):
             siblings = [{"rfilename": name} for name in files]
             self._send_json({"id": repo, "sha": COMMIT, "siblings": siblings})
         elif found := re.fullmatch(f"{api}/tree/[^/]+/?(.*)", path):

@@ -40,6 +40,8 @@ class LoopbackHub:
     def __init__(self):
         self.repos = {}
         self.failing = set()  # Routes, such as "commit", that answer with an error.
+        self.statuses = {}  # By route: the HTTP errors that it gives next, each once.
+        self.lost_answers = 0  # So many commits land, and then answer with an error.
         self.may_commit = threading.Event()  # Clear it to hold commits up.
         self.may_commit.set()
         self.commit_arrived = threading.Event()
@@ -97,6 +99,8 @@ class LoopbackHub:
         raise Refusal(404)
 
     def _serve(self, route, parts, token, body):
+        if self.statuses.get(route):
+            raise Refusal(self.statuses[route].pop(0))
         if route in self.failing:
             raise Refusal(400, body={"error": "the stand-in is set to fail"})
         repo = self.repos.get(parts.get("repo"))
@@ -185,6 +189,9 @@ class LoopbackHub:
                 raise Refusal(404, "EntryNotFound")
         found.branches[branch] = files
         found.commits.append((branch, files))
+        if self.lost_answers:
+            self.lost_answers -= 1
+            raise Refusal(504)
         return {"commitUrl": f"{self.url}/{repo}/commit/{_sha(files)}", "commitOid": _sha(files)}
 
     def _on_resolve(self, found, _, repo, branch, name):

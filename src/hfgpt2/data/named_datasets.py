@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +16,7 @@ from hfgpt2.data.sources import Source, classify, local_source
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.paths import user_path
+from hfgpt2.storage import network
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +41,13 @@ class HubFile(Source):
     token: str | None = field(repr=False)
 
     def open(self) -> BinaryIO:
-        from huggingface_hub import HfFileSystem, hf_hub_download
+        from huggingface_hub import hf_hub_download
 
         if self.streamed:
             url = f"datasets/{self.repo}@{self.revision}/{self.path}"
-            return HfFileSystem(token=self.token).open(url, "rb")
-        path = hf_hub_download(self.repo, self.path, token=self.token, **self._where())
-        return Path(path).open("rb")
+            return network.open_patiently(url, self.token, self.name)
+        download = partial(hf_hub_download, self.repo, self.path, token=self.token, **self._where())
+        return Path(network.patiently(download, self.name)).open("rb")
 
     def _where(self) -> dict[str, Any]:
         return {"repo_type": "dataset", "revision": self.revision, "cache_dir": self.cache_dir}
@@ -189,6 +191,9 @@ def _hub_listing(
         return {"path": place.path_in_repo, "revision": place.revision, **details}
 
     with cache.entry(f"listing-{digest(repo, settings.dataset_config_name)}.json") as memo:
+        if memo.exists() and not network.hub_answers(repo, "dataset"):
+            logger.warning("%s: the Hub does not answer; using its files as last listed.", repo)
+            return json.loads(memo.read_bytes())
         try:
             splits = _data_files(repo, settings, cache, token)
             write_json(memo, {name: list(map(describe, urls)) for name, urls in splits.items()})
@@ -196,7 +201,11 @@ def _hub_listing(
             raise UserError(
                 f"--dataset_name {repo}: {error}\nCheck the name and --dataset_config_name."
             ) from error
-        except OSError as error:
+        except Exception as error:
+            if not (isinstance(error, OSError) or network.is_outage(error)):
+                raise
+            if not memo.exists() and network.status(error) == 403:
+                raise UserError(f"--dataset_name {repo}: {network.FORBIDDEN}") from error
             if not memo.exists():
                 raise UserError(
                     f"--dataset_name {repo}: it is no local folder, and the Hub does not give it "

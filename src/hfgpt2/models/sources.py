@@ -14,9 +14,10 @@ from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging as library_logging
 
-from hfgpt2.errors import RunError, UserError
+from hfgpt2.errors import RunError, UserError, full_disk
 from hfgpt2.models.heads import set_task
 from hfgpt2.settings.model import ModelSettings, config_source, full_name
+from hfgpt2.storage import network
 from hfgpt2.storage.stored import ADAPTED_MODEL_CONFIG, ADAPTER_CONFIG
 
 
@@ -134,7 +135,9 @@ class Source:
         # Another repo does not have the model's revision.
         is_own = settings.from_scratch or self.name == settings.base_model
         revision = settings.model_revision if is_own else "main"
-        return {"cache_dir": settings.cache_dir, "revision": revision, "token": settings.token}
+        options = {"cache_dir": settings.cache_dir, "revision": revision, "token": settings.token}
+        is_offline = network.only_from_cache(self.name, settings.cache_dir, revision)
+        return options | {"local_files_only": is_offline}
 
     def _load(self, name: str, auto_class: Any, what: str, options: dict[str, Any]) -> Any:
         trust = self.settings.trust_remote_code
@@ -150,6 +153,11 @@ class Source:
         except (MemoryError, RunError):
             raise
         except Exception as error:  # A damaged file raises whatever its parser likes.
+            if full := full_disk(error):
+                fix = "Free some disk, or choose another --cache_dir."
+                raise RunError(
+                    f"{self}: cannot store its {what} ({full.strerror}). {fix}"
+                ) from error
             if "allocate memory" in str(error) or "out of memory" in str(error):
                 raise RunError(f"{self}: not enough memory to load its {what}.") from error
             raise UserError(f"{self}: {self._explain(error, what)}") from error
@@ -174,6 +182,8 @@ class Source:
                 return "there is no such folder. Check the path."
             if caused_by(hub_errors.GatedRepoError):
                 return "this model is gated. Accept its terms on the Hub, and run `hf auth login`."
+            if network.status(error) == 403:
+                return network.FORBIDDEN
             if caused_by(hub_errors.RevisionNotFoundError):
                 return f"it has no revision {self.settings.model_revision}. Check --model_revision."
             if caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HfHubHTTPError) and not any(

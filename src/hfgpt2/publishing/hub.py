@@ -3,10 +3,11 @@
 import logging
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
@@ -15,13 +16,18 @@ from hfgpt2.errors import RunError, UserError
 from hfgpt2.publishing import card
 from hfgpt2.publishing.uploader import Uploader
 from hfgpt2.settings.hub import HubSettings
-from hfgpt2.storage import atomic, manifest, shards
+from hfgpt2.storage import atomic, manifest, network, shards
 from hfgpt2.storage.record import read_record
 from hfgpt2.storage.stored import ADAPTER_FILES
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+_Change = CommitOperationAdd | CommitOperationDelete
+
 _LATEST = "latest-checkpoint.txt"
+_FILES_IN_A_COMMIT = 90  # The Hub asks for fewer than 100, and times out on many more.
+UPLOAD_PATIENCE_SECONDS = 5 * 60
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _BESIDE_WEIGHTS = re.compile(
     r"(generation_|tokenizer_)?config\.json|(tokenizer|vocab|special_tokens_map|added_tokens)\.json"
@@ -57,6 +63,7 @@ class Hub:
         suffix = "" if self._branch == "main" else f"-{self._branch}"
         self._checkpoint_branch = f"hfgpt2-checkpoints{suffix}"
         self._sends_checkpoints = settings.hub_strategy in ("checkpoint", "all_checkpoints")
+        self.is_private = settings.hub_private_repo  # An existing repo may say otherwise.
         self._uploader = Uploader(self._upload_snapshot, Path(output_dir) / ".hub-uploads")
 
     def check_access(self) -> None:
@@ -97,7 +104,9 @@ class Hub:
         # The first step of every commit. It stores nothing.
         probe = CommitOperationAdd("config.json", b"{}")
         self._api.preupload_lfs_files(repo_id, [probe], revision=self._branch)
-        if self._sends_checkpoints and not self._api.model_info(repo_id).private:
+        if self._settings.hub_strategy != "end":
+            self.is_private = bool(self._api.model_info(repo_id).private)
+        if self._sends_checkpoints and not self.is_private:
             log.warning(
                 "%s is public, and so are its checkpoints, with the settings and local paths in "
                 "their run.json.",
@@ -106,7 +115,7 @@ class Hub:
         return repo_id
 
     def push_model(self, folder: str | Path) -> str:
-        """Upload the model, tokenizer and card in one commit, and return the repo's address."""
+        """Upload the model, tokenizer and card, and return the repo's address."""
         folder = Path(folder)
         if not any(name.endswith(".safetensors") for name in model_files(folder)):
             raise UserError(f"{folder}: it has no weights, so a push would only delete the Hub's.")
@@ -139,8 +148,13 @@ class Hub:
         else:
             files[card.NAME] = card.card_text(read_record(folder), self.repo_id).encode()
         # A single weights file from an earlier push would be loaded in place of new shards.
-        stale = [name for name in self._list(self._branch) if _is_of_model(name)]
-        self._commit(self._branch, message, files, stale)
+        present = self._patiently(partial(self._list, self._branch))
+        stale = [name for name in present if _is_of_model(name) and name not in files]
+        changes = [*map(CommitOperationDelete, stale), *_additions(files, last="config.json")]
+        if len(changes) > _FILES_IN_A_COMMIT and "config.json" in files.keys() & present:
+            # Between two commits, old and new shards would load as one model.
+            changes.insert(0, CommitOperationDelete("config.json"))
+        self._commit(self._branch, message, changes)
 
     def push_checkpoint(self, folder: str | Path) -> None:
         """Start to upload a sealed checkpoint, which the caller may then delete at any time."""
@@ -170,13 +184,18 @@ class Hub:
 
     def _commit_checkpoint(self, folder: Path) -> None:
         branch, keep_one = self._checkpoint_branch, self._settings.hub_strategy == "checkpoint"
-        self._api.create_branch(self.repo_id, branch=branch, exist_ok=True)
+        self._patiently(
+            partial(self._api.create_branch, self.repo_id, branch=branch, exist_ok=True)
+        )
         files: dict[str, Path | bytes] = {_LATEST: folder.name.encode()}
         for name in [*manifest.listed_files(folder), manifest.NAME]:
             files[f"{folder.name}/{name}"] = folder / name
         replaced = _CHECKPOINT.pattern if keep_one else re.escape(folder.name)
-        stale = [name for name in self._list(branch) if re.match(f"{replaced}/", name)]
-        self._commit(branch, f"Upload {folder.name}", files, stale)
+        present = self._patiently(partial(self._list, branch))
+        stale = [name for name in present if re.match(f"{replaced}/", name) and name not in files]
+        # The older checkpoint stays whole until the pointer has moved to the new one.
+        changes = [*_additions(files, last=_LATEST), *map(CommitOperationDelete, stale)]
+        self._commit(branch, f"Upload {folder.name}", changes)
         if keep_one:
             # History would keep every older checkpoint in the account's storage.
             try:
@@ -188,44 +207,68 @@ class Hub:
         """Download the newest whole checkpoint into `output_dir`; None if the Hub has none."""
         if not self._sends_checkpoints:
             return None
+        with self._fetching(Path(output_dir)) as scratch:
+            return self._fetch_newest(scratch, Path(output_dir))
+
+    def latest_record(self, output_dir: str | Path) -> dict[str, Any]:
+        """The run.json of the checkpoint that was uploaded last; empty if the Hub has none."""
+        if not self._sends_checkpoints:
+            return {}
+        with self._fetching(Path(output_dir)) as scratch:
+            remote = self._list(self._checkpoint_branch)
+            for step in self._steps(remote, scratch):
+                if (name := f"checkpoint-{step}/run.json") in remote:
+                    try:
+                        return read_record(self._download(name, scratch).parent)
+                    except UserError as error:
+                        if not error.__cause__:  # It is of a later release, and not damaged.
+                            raise
+        return {}
+
+    @contextmanager
+    def _fetching(self, output_dir: Path) -> Iterator[Path]:
         repo_id = self.repo_id
         try:
-            with atomic.scratch_folder(Path(output_dir) / "download") as scratch:
-                return self._fetch_newest(scratch, Path(output_dir))
+            with atomic.scratch_folder(output_dir / "download") as scratch:
+                yield scratch
         except UserError:
             raise
         except Exception as error:
             # To start from nothing instead would overwrite the checkpoint that is up there.
             raise RunError(
                 f"Cannot fetch the checkpoint from {repo_id} ({self._cause(error)}). Run the "
-                "command again, or start over with --resume_from_checkpoint false."
+                "command again, name a checkpoint on disk with --resume_from_checkpoint, or start "
+                "over with --resume_from_checkpoint false."
             ) from error
 
-    def _fetch_newest(self, scratch: Path, output_dir: Path) -> Path | None:
-        def download(name: str) -> Path:
-            self._api.hf_hub_download(
-                self.repo_id, name, revision=self._checkpoint_branch, local_dir=scratch
-            )
-            return scratch / name
+    def _download(self, name: str, scratch: Path) -> Path:
+        where: dict[str, Any] = {"revision": self._checkpoint_branch, "local_dir": scratch}
+        self._patiently(partial(self._api.hf_hub_download, self.repo_id, name, **where))
+        return scratch / name
 
-        remote = self._list(self._checkpoint_branch)
+    def _steps(self, remote: list[str], scratch: Path) -> list[int]:
+        """Of the Hub's checkpoints, newest first."""
         if _LATEST not in remote:
-            return None
+            return []
         # Higher numbers than the latest upload belong to a run that was started over.
-        latest = int(download(_LATEST).read_text().removeprefix("checkpoint-"))
+        latest = int(self._download(_LATEST, scratch).read_text().removeprefix("checkpoint-"))
         steps = {int(match[1]) for name in remote if (match := _CHECKPOINT.match(name))}
-        for step in sorted((step for step in steps if step <= latest), reverse=True):
+        return sorted((step for step in steps if step <= latest), reverse=True)
+
+    def _fetch_newest(self, scratch: Path, output_dir: Path) -> Path | None:
+        remote = self._list(self._checkpoint_branch)
+        for step in self._steps(remote, scratch):
             folder = scratch / f"checkpoint-{step}"
             log.info("Fetching %s from %s.", folder.name, self.repo_id)
             for name in remote:
                 if name.startswith(f"{folder.name}/"):
-                    download(name)
+                    self._download(name, scratch)
             if problem := manifest.damage(folder):
                 log.warning("Skipping %s on the Hub: %s.", folder.name, problem)
                 atomic.remove_folder(folder)
                 continue
             with atomic.whole_folder(output_dir / folder.name) as target:
-                folder.replace(target)
+                atomic.move(folder, target)
             return output_dir / folder.name
         return None
 
@@ -234,14 +277,31 @@ class Hub:
             return self._api.list_repo_files(self.repo_id, revision=branch)
         return []
 
-    def _commit(
-        self, branch: str, message: str, files: dict[str, Path | bytes], stale: list[str]
-    ) -> None:
-        operations: list[CommitOperationAdd | CommitOperationDelete] = [
-            *(CommitOperationDelete(name) for name in stale if name not in files),
-            *(CommitOperationAdd(name, content) for name, content in files.items()),
-        ]
-        self._api.create_commit(self.repo_id, operations, commit_message=message, revision=branch)
+    def _commit(self, branch: str, message: str, changes: Sequence[_Change]) -> None:
+        starts = range(0, len(changes), _FILES_IN_A_COMMIT)
+        if len(starts) > 1:  # The slow part comes first, so that the commits follow each other.
+            added = [change for change in changes if isinstance(change, CommitOperationAdd)]
+            upload = partial(self._api.preupload_lfs_files, self.repo_id, added, revision=branch)
+            self._patiently(upload)
+        for number, start in enumerate(starts, 1):
+            title = f"{message} ({number} of {len(starts)})" if len(starts) > 1 else message
+            part = changes[start : start + _FILES_IN_A_COMMIT]
+            self._patiently(partial(self._commit_part, branch, title, part))
+
+    def _commit_part(self, branch: str, title: str, changes: Sequence[_Change]) -> None:
+        """A commit whose answer was lost may have landed, and a file cannot be deleted twice."""
+        if any(isinstance(change, CommitOperationDelete) for change in changes):
+            present = set(self._list(branch))
+            changes = [
+                change
+                for change in changes
+                if isinstance(change, CommitOperationAdd) or change.path_in_repo in present
+            ]
+        if changes:
+            self._api.create_commit(self.repo_id, changes, commit_message=title, revision=branch)
+
+    def _patiently(self, request: Callable[[], T]) -> T:
+        return network.patiently(request, self.repo_id, UPLOAD_PATIENCE_SECONDS)
 
     def _cause(self, error: BaseException) -> str:
         if isinstance(error.__cause__, HfHubHTTPError):
@@ -251,6 +311,11 @@ class Hub:
             return f"HTTP {_status(error)}: {error.server_message or error.response.reason_phrase}"
         text = " ".join(str(error).split()) or type(error).__name__
         return text.replace(self._token or get_token() or "hf_***", "hf_***")
+
+
+def _additions(files: dict[str, Path | bytes], last: str) -> list[_Change]:
+    names = sorted(files, key=lambda name: name == last)
+    return [CommitOperationAdd(name, files[name]) for name in names]
 
 
 def _status(error: BaseException) -> int | None:
