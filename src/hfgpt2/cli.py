@@ -9,15 +9,21 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from tqdm import tqdm
 
 from hfgpt2 import __version__
-from hfgpt2.errors import RunError, UserError
+from hfgpt2.errors import RunError, UserError, full_disk
 from hfgpt2.parallel import launcher
 from hfgpt2.settings.flags import suggestion
+from hfgpt2.settings.paths import is_utf8
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 COMMANDS = {
     "train": "fine-tune or pre-train a model (the same as run_clm.py)",
@@ -43,6 +49,7 @@ def main(argv: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may not fit the locale
     try:
         with launcher.watched():
+            _require_utf8(words)
             _dispatch(words)
             sys.stdout.flush()
     except RunError as error:
@@ -50,17 +57,49 @@ def main(argv: list[str] | None = None) -> None:
     except KeyboardInterrupt:
         _fail("interrupted.", 130)
     except BrokenPipeError:
-        # As in `| head`. Python would try to flush the rest at exit, and complain again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()  # as in `| head`
         sys.exit(128 + signal.SIGPIPE)
-    except OSError as error:
-        if error.errno != errno.ENAMETOOLONG:
+    except Exception as error:
+        if not (known := _explained(error)):
             raise
-        _fail(
-            f"{str(error.filename)[:60]!r}... is too long for a file's name. "
-            "Give a shorter path; if it is the text itself, save it in a file and name that.",
-            UserError.exit_code,
+        _fail(str(known), known.exit_code)
+
+
+def _explained(error: Exception) -> RunError | None:
+    """What can go wrong wherever a file is opened."""
+    if full := full_disk(error):
+        return RunError(
+            f"cannot write {full.filename or 'the output'}: {full.strerror}. Free some disk, and "
+            "run the same command again."
         )
+    if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+        return UserError(
+            f"{str(error.filename)[:60]!r}... is too long for a file's name. "
+            "Give a shorter path; if it is the text itself, save it in a file and name that."
+        )
+    if isinstance(error, UnicodeEncodeError) and not is_utf8(error.object):
+        return _not_utf8(error.object[max(0, error.start - 80) : error.end + 80])
+    return None
+
+
+def _require_utf8(words: list[str]) -> None:
+    for word in words:
+        # A data file is opened by Python itself, which takes any name.
+        if not is_utf8(word) and not any(Path(n).is_file() for n in (word, word.partition("=")[2])):
+            raise _not_utf8(word)
+
+
+def _not_utf8(text: str) -> UserError:
+    shown = text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
+    return UserError(
+        f"{shown}: this is not UTF-8. If it is a path, rename it; if it is text, set the "
+        "terminal to UTF-8."
+    )
+
+
+def _drop_output() -> None:
+    """Python would try to flush the rest at exit, complain again, and change the exit code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _dispatch(words: list[str]) -> None:
@@ -92,6 +131,10 @@ def _fail(message: str, exit_code: int) -> NoReturn:
     if launcher.place().local_rank != 0:
         # Ranks mostly fail alike. The launcher ends this one once the first has spoken.
         time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _drop_output()
     print(f"hfgpt2: {message}", file=sys.stderr)
     sys.exit(exit_code)
 
@@ -102,7 +145,19 @@ class _AboveProgressBar(logging.Handler):
         tqdm.write(prefix + self.format(record), file=sys.stderr)
 
 
+class _Log(io.FileIO):
+    """A run outlives its log: a `tee` that Ctrl-C has ended, a closed terminal, a full disk."""
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        with suppress(OSError):
+            return super().write(data) or len(memoryview(data))
+        return len(memoryview(data))
+
+
 def _log_to_stderr() -> None:
+    if (own := sys.__stderr__) and sys.stderr is own:
+        log = io.BufferedWriter(_Log(own.fileno(), "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(log, own.encoding, own.errors, line_buffering=True)
     logger = logging.getLogger("hfgpt2")
     logger.handlers = [_AboveProgressBar()]
     logger.setLevel(logging.INFO if launcher.place().local_rank == 0 else logging.ERROR)

@@ -1,6 +1,7 @@
 """`hfgpt2 train`, which is also run_clm.py."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,27 +21,31 @@ from hfgpt2.parallel.ranks import Ranks, joined
 from hfgpt2.parallel.swap_space import swap_space
 from hfgpt2.planning import fitting
 from hfgpt2.planning.cluster import host_memory_bytes
-from hfgpt2.publishing import card
+from hfgpt2.publishing import card, quota
 from hfgpt2.publishing.hub import Hub
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.optimizers import check_installed
+from hfgpt2.settings.paths import require_utf8_path
 from hfgpt2.settings.resolve import Settings, resolve_settings
 from hfgpt2.storage import atomic
 from hfgpt2.training import output_folder
 from hfgpt2.training.agreement import agreed_start
-from hfgpt2.training.checkpoints import WriteFailed
+from hfgpt2.training.checkpoints import Saver, WriteFailed
 from hfgpt2.training.evaluation_only import evaluate_only, store_evaluation
-from hfgpt2.training.inputs import Inputs, describe_model, load_inputs
+from hfgpt2.training.inputs import Inputs, batch_plan, describe_model, load_inputs, step_limit
 from hfgpt2.training.memory import explained_out_of_memory
 from hfgpt2.training.results import Results, print_results, write_results
 from hfgpt2.training.run import Run
-from hfgpt2.training.stopping import Interrupted
+from hfgpt2.training.start import Start
+from hfgpt2.training.stopping import DataFailed, Interrupted
+from hfgpt2.training.trackers import shield_from_trackers
 
 logger = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
     settings = resolve_settings(argv)
+    require_utf8_path("--output_dir", settings.output_dir)
     if settings.trainer["do_train"]:
         check_installed(settings.trainer["optim"])
         check_lora(settings.model, settings.lora, settings.output_dir)
@@ -97,40 +102,51 @@ def _train(settings: Settings, read_inputs: Callable[[], Inputs]) -> None:
             with _joined(settings) as ranks:
                 ranks = replace(with_writers(ranks, folder), stages=settings.run.pipeline_stages)
                 ranks.on_writers(lambda: None if is_first else held.enter_context(claim()))
-                has_model = _run_or_report(settings, inputs, ranks, hub)
+                has_model, show_results = _run_or_report(settings, inputs, ranks, hub)
         except Exception:
             if hub:
                 hub.wait()  # a stopped run's checkpoint may still be on its way
             raise
-        if hub and not has_model:
-            logger.warning("nothing was pushed. Run `hfgpt2 export --push_to_hub` on that node.")
-        elif hub:
-            logger.info("Pushed the model to %s.", hub.push_model(folder))
+        try:
+            if is_first:
+                show_results()
+        finally:  # A closed pipe or a full disk under the output must not keep the model here.
+            if hub and not has_model:
+                logger.warning(
+                    "nothing was pushed. Run `hfgpt2 export --push_to_hub` on that node."
+                )
+            elif hub:
+                logger.info("Pushed the model to %s.", hub.push_model(folder))
 
 
-def _run_or_report(settings: Settings, inputs: Inputs, ranks: Ranks, hub: Hub | None) -> bool:
-    """Returns whether this node's folder holds the run's model."""
-    folder = settings.output_dir
+def _run_or_report(
+    settings: Settings, inputs: Inputs, ranks: Ranks, hub: Hub | None
+) -> tuple[bool, Callable[[], None]]:
+    """Returns whether this node's folder holds the run's model, and what prints its results."""
+    folder, show = settings.output_dir, partial(print_results, as_json=settings.run.json)
 
     def fetch_checkpoint() -> Path | None:
         return hub.fetch_checkpoint(folder) if hub else None
 
-    start = agreed_start(settings, inputs.corpus, ranks, fetch_checkpoint)
+    def remote_record() -> dict[str, Any]:
+        return hub.latest_record(folder) if hub else {}
+
+    start = agreed_start(settings, inputs.corpus, ranks, fetch_checkpoint, remote_record)
     if start.finished:
         logger.info(
             "This run is already finished, and its model is in %s. To train it again, add "
             "--resume_from_checkpoint false.",
             folder,
         )
-        if ranks.is_first:
-            print_results(start.record["results"], as_json=settings.run.json)
-        return not start.is_elsewhere
+        return not start.is_elsewhere, partial(show, start.record["results"])
 
     on_checkpoint = hub.push_checkpoint if hub else lambda _: None
     run = Run(settings, inputs, start, ranks, launcher.launch_time(), on_checkpoint)
+    shield_from_trackers(run.trainer)
+    _warn_of_quotas(settings, inputs, start, run.saver, hub)
     try:
         results = run.train()
-    except (Interrupted, WriteFailed):
+    except (Interrupted, DataFailed, WriteFailed):
         # All ranks get these. If one left now, the launcher would end the first in mid-upload.
         ranks.on_first(hub.wait if hub else lambda: None)
         raise
@@ -142,9 +158,25 @@ def _run_or_report(settings: Settings, inputs: Inputs, ranks: Ranks, hub: Hub | 
     if ranks.is_writer:
         _write_reports(folder, run, results)
     if ranks.is_first:
-        print_results(results, as_json=settings.run.json, sample=sample)
         logger.info("The model is in %s.", folder)
-    return True
+    return True, partial(show, results, sample=sample)
+
+
+def _warn_of_quotas(
+    settings: Settings, inputs: Inputs, start: Start, saver: Saver, hub: Hub | None
+) -> None:
+    assert inputs.corpus.train is not None
+    save, budget = settings.save, settings.run.budget_seconds
+    last = step_limit(settings, inputs.corpus, start.split) or 0
+    every = {
+        "steps": save.save_steps if save.save_steps >= 1 else math.ceil(save.save_steps * last),
+        "epoch": inputs.corpus.train.steps_per_epoch(batch_plan(settings, start.split, 0)),
+    }.get(save.save_strategy)
+    count = math.ceil((last - start.state.step) / every) if last and every else None
+    saves = quota.Saves(save, count, budget)
+    quota.warn_of_drive_trash(settings.output_dir, saves, saver.checkpoint_bytes)
+    if hub and hub.is_private:
+        quota.warn_of_hub_quota(settings.hub, saves, saver.checkpoint_bytes, saver.model_bytes)
 
 
 def _sample(settings: Settings, inputs: Inputs, run: Run, results: Results) -> str | None:

@@ -28,7 +28,11 @@ _IN_STEP = """
 
 
 def agreed_start(
-    settings: Settings, corpus: Corpus, ranks: Ranks, fetch_checkpoint: Callable[[], Path | None]
+    settings: Settings,
+    corpus: Corpus,
+    ranks: Ranks,
+    fetch_checkpoint: Callable[[], Path | None],
+    remote_record: Callable[[], dict[str, Any]] = dict,
 ) -> Start:
     """Each writer judges its own folder. The run goes on from the newest checkpoint of any."""
     if ranks.world_size > 1:  # On one node too: srun and mpirun can give each task its own flags.
@@ -42,7 +46,7 @@ def agreed_start(
         if is_named and not ranks.is_first:  # it need only be on the first node
             save = dataclasses.replace(settings.save, resume_from_checkpoint=None)
             own = dataclasses.replace(settings, save=save)
-        return choose_start(own, corpus, ranks.replicas, fetch_checkpoint)
+        return choose_start(own, corpus, ranks.replicas, fetch_checkpoint, remote_record)
 
     starts = {rank: start for rank, start in enumerate(ranks.on_each(choose)) if start}
     leader = 0 if is_named or starts[0].finished else max(starts, key=lambda n: _worth(starts[n]))

@@ -23,7 +23,7 @@ from hfgpt2.settings.run import SaveSettings
 from hfgpt2.storage import atomic, manifest, shards
 from hfgpt2.storage.record import read_record
 from hfgpt2.storage.shards import Named
-from hfgpt2.training import output_folder
+from hfgpt2.training import in_place, output_folder
 from hfgpt2.training.inputs import Inputs
 from hfgpt2.training.shapes import ExpectedShapes
 from hfgpt2.training.tensors import WholeTensors
@@ -107,7 +107,12 @@ class Saver:
 
     def save_final_model(self, tensors: WholeTensors) -> list[str]:
         weights = tensors.weights()
-        return self._in_step(lambda: self._write_model(self.folder, weights), self.folder, weights)
+
+        def write() -> list[str]:
+            with in_place.noting_result(self.folder):
+                return self._write_model(self.folder, weights)
+
+        return self._in_step(write, self.folder, weights)
 
     def check_room(self, sure_saves: int, possible_saves: float, freed_bytes: int) -> None:
         """One more than are kept must fit, since the old one outlives the writing of the new."""

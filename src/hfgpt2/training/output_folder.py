@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hfgpt2.errors import UserError
+from hfgpt2.errors import NO_ROOM, UserError
 from hfgpt2.storage import atomic, manifest
-from hfgpt2.training import clock, run_state
+from hfgpt2.training import clock, in_place, run_state
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ _RESULTS = (
     TRAINER_STATE,
     CHART,
 )
+# What a tracker may write before the run has a record, and what a new volume or folder comes with.
+_HARMLESS = ("emissions.csv", "lost+found", ".ipynb_checkpoints", ".DS_Store")
 
 
 @contextmanager
@@ -50,6 +52,7 @@ def claimed(folder: Path, *, overwrite: bool) -> Iterator[None]:
             atomic.remove_leftovers(folder)
             if not overwrite:
                 _refuse_foreign_files(folder)
+            _probe(folder)
             yield
         finally:
             if [path.name for path in folder.iterdir()] == [_LOCK]:
@@ -58,8 +61,27 @@ def claimed(folder: Path, *, overwrite: bool) -> Iterator[None]:
                     folder.rmdir()
 
 
+def _probe(folder: Path) -> None:
+    """Better now than at the first save."""
+    try:
+        if not atomic.renames_folders(folder):
+            logger.info("%s cannot rename folders, so checkpoints move file by file.", folder)
+    except OSError as error:
+        fix = "Free some disk" if error.errno in NO_ROOM else "Choose a folder on another disk"
+        raise UserError(
+            f"--output_dir {folder}: files cannot be written and renamed here ({error.strerror}). "
+            f"{fix}."
+        ) from None
+
+
+def _is_harmless(path: Path) -> bool:
+    if path.name == "runs" and path.is_dir():  # TensorBoard's
+        return all("tfevents" in file.name for file in path.rglob("*") if file.is_file())
+    return path.name in (_LOCK, *_HARMLESS)
+
+
 def _refuse_foreign_files(folder: Path) -> None:
-    present = sorted(path.name for path in folder.iterdir() if path.name != _LOCK)
+    present = sorted(path.name for path in folder.iterdir() if not _is_harmless(path))
     if present and RECORD not in present and not own_checkpoints(folder):
         raise UserError(
             f"--output_dir {folder}: it is not empty (it has {present[0]}). Choose another "
@@ -94,7 +116,7 @@ def clear_earlier_run(folder: Path) -> None:
     for checkpoint in reversed(own_checkpoints(folder).values()):
         atomic.remove_folder(checkpoint)
     if (folder / RECORD).exists():
-        for name in (*_RESULTS, clock.NAME):
+        for name in (*_RESULTS, clock.NAME, in_place.NAME):
             (folder / name).unlink(missing_ok=True)
 
 
@@ -116,5 +138,5 @@ def move_aside(path: Path) -> None:
     kept = path
     while kept.exists():
         kept = kept.with_name(f"{kept.name}.kept")
-    path.rename(kept)
+    atomic.move(path, kept)
     logger.warning("%s is not from this run, and is now %s.", path, kept.name)

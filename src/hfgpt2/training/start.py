@@ -13,11 +13,11 @@ from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.storage import manifest
 from hfgpt2.storage.record import read_record
-from hfgpt2.storage.stored import ADAPTER_CONFIG
-from hfgpt2.training import output_folder
+from hfgpt2.storage.stored import ADAPTER_CONFIG, StoredModel
+from hfgpt2.training import in_place, output_folder
 from hfgpt2.training.batching import Split
 from hfgpt2.training.clock import noted_seconds
-from hfgpt2.training.identity import changes, identity, validation_mark
+from hfgpt2.training.identity import changes, identity, validation_mark, with_start_of
 from hfgpt2.training.inputs import asked_split, step_limit
 from hfgpt2.training.run_state import RunState
 
@@ -43,42 +43,105 @@ def choose_start(
     corpus: Corpus,
     world_size: int,
     fetch_checkpoint: Callable[[], Path | None],
+    remote_record: Callable[[], dict[str, Any]] = dict,
 ) -> Start:
-    return _Chooser(settings, corpus, world_size).choose(fetch_checkpoint)
+    """`remote_record` is the record of the checkpoint that would be fetched; empty if none."""
+    return _Chooser(settings, corpus, world_size, fetch_checkpoint, remote_record).choose()
 
 
 class _Chooser:
-    def __init__(self, settings: Settings, corpus: Corpus, world_size: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        corpus: Corpus,
+        world_size: int,
+        fetch_checkpoint: Callable[[], Path | None],
+        remote_record: Callable[[], dict[str, Any]],
+    ) -> None:
+        self.fetch_checkpoint, self.remote_record = fetch_checkpoint, remote_record
         self.settings, self.corpus, self.folder = settings, corpus, settings.output_dir
-        self.identity = identity(settings, corpus)
+        self.identity = self.new_identity = identity(settings, corpus)
         self.asked = asked_split(settings, world_size)
         self.damaged: set[Path] = set()
 
-    def choose(self, fetch_checkpoint: Callable[[], Path | None]) -> Start:
+    def choose(self) -> Start:
         record = read_record(self.folder)
         if self.settings.save.restart:
             return self._starting_over(record)
+        if in_place.starts_from_own_result(self.folder, self.settings.model, record):
+            self.identity = with_start_of(record["identity"], self.identity)
         if named := self.settings.save.named_checkpoint:
             return self._from_named(user_path(named), record)
 
         has_config = any((self.folder / name).exists() for name in ("config.json", ADAPTER_CONFIG))
         has_model = record.get("status") == "finished" and has_config
         if has_model and (changed := self._changes(record)):
-            return self._replacing("a finished run", changed)
+            return self._unless_on_hub(self._replacing("a finished run", changed))
+        has_model = has_model and self._is_model_whole(record)
         if has_model and not self._is_longer(record):
             return self._finished(record)
 
-        if checkpoint := self._newest_whole() or fetch_checkpoint():
+        if checkpoint := self._newest_whole():
+            if changed := self._changes(read_record(checkpoint)):
+                return self._unless_on_hub(self._replacing("an unfinished run", changed))
+            return self._continuing(self._newer_from_hub(checkpoint) or checkpoint)
+        if checkpoint := self.fetch_checkpoint():
             if changed := self._changes(read_record(checkpoint)):
                 return self._replacing("an unfinished run", changed)
             return self._continuing(checkpoint)
         if has_model:
             return self._replacing("a finished run", ["it has no checkpoint to go on from"])
         if record and not self._changes(record):
+            if changes(self.identity, self.new_identity):
+                raise UserError(
+                    f"{self.folder} already holds this run's trained model in place of the one "
+                    "that it started from; only its results were not written. To train that model "
+                    "further, add --resume_from_checkpoint false --overwrite_output_dir."
+                )
             logger.warning("%s has no whole checkpoint, so the run starts at step 0.", self.folder)
             state = RunState(seconds_used=noted_seconds(self.folder))
             return Start(self.identity, self.asked, state=state, damaged=frozenset(self.damaged))
         return self._starting_over(record)
+
+    def _is_model_whole(self, record: dict[str, Any]) -> bool:
+        """The model card is the user's to delete."""
+        names = set(record.get("files", [])) - {output_folder.CARD}
+        missing = sorted(name for name in names if not (self.folder / name).exists())
+        if missing:
+            logger.warning("the run had finished, but %s is gone.", self.folder / missing[0])
+        try:
+            StoredModel(self.folder).check_readable()
+        except UserError as error:
+            if not missing:
+                logger.warning("the run had finished, but %s", str(error).partition(". Use")[0])
+            return False
+        # Without a checkpoint to save it from again, sound weights are not worth a new run.
+        return not (missing and output_folder.own_checkpoints(self.folder))
+
+    def _newer_from_hub(self, checkpoint: Path) -> Path | None:
+        """Asked before any upload, which would take the place of what the Hub holds."""
+        if not (remote := self.remote_record()):
+            return None
+        if changed := self._changes(remote):
+            self._allow_replacing("the Hub holds a checkpoint", changed, "--hub_model_id")
+            return None
+        step = RunState.read(checkpoint).step
+        fetched = self.fetch_checkpoint() if remote["steps"] > step else None
+        if fetched and RunState.read(fetched).step > step:  # the newest may have been damaged
+            return None if self._changes(read_record(fetched)) else fetched
+        return None
+
+    def _unless_on_hub(self, new_run: Start) -> Start:
+        """The folder has another run, which may go. This one may have begun on another machine."""
+        remote = self.remote_record()
+        if not remote or changes(remote["identity"], self.new_identity) or self._changes(remote):
+            return new_run
+        output_folder.clear_earlier_run(self.folder)
+        self.damaged.clear()
+        fetched = self.fetch_checkpoint()
+        if not fetched or self._changes(read_record(fetched)):
+            return new_run
+        return self._continuing(fetched)
 
     def _starting_over(self, record: dict[str, Any]) -> Start:
         has_weights = any(self.folder.glob("*model*.safetensors"))
@@ -153,18 +216,21 @@ class _Chooser:
             logger.warning("the run was in %s, and goes on in %s.", was, self.settings.precision)
         split = self.asked.keeping(record["global_batch"])
         logger.info("Resuming from %s.", checkpoint)
-        damaged = frozenset(self.damaged)
+        damaged = frozenset(self.damaged - {checkpoint})  # the Hub's copy may have mended it
         return Start(self.identity, split, record, state, checkpoint, False, replaces_run, damaged)
 
     def _replacing(self, what: str, changed: list[str]) -> Start:
-        cause = f"{self.folder} holds {what} with other settings: {'; '.join(changed)}"
+        self._allow_replacing(f"{self.folder} holds {what}", changed, "--output_dir")
+        return self._new_run()
+
+    def _allow_replacing(self, found: str, changed: list[str], flag: str) -> None:
+        cause = f"{found} with other settings: {'; '.join(changed)}"
         if not self.settings.run.overwrite_output_dir:
             raise UserError(
-                f"{cause}. Restore them, choose another --output_dir, or add "
+                f"{cause}. Restore them, choose another {flag}, or add "
                 "--overwrite_output_dir to replace that run."
             )
         logger.warning("%s. --overwrite_output_dir replaces it.", cause)
-        return self._new_run()
 
     def _new_run(self) -> Start:
         base = Path(self.settings.model.base_model or "").resolve()
@@ -173,7 +239,7 @@ class _Chooser:
                 f"--model_name_or_path {base.name} is a checkpoint of the run that this one would "
                 "replace. Choose another --output_dir."
             )
-        return Start(self.identity, self.asked, replaces_run=True)
+        return Start(self.new_identity, self.asked, replaces_run=True)
 
     def _changes(self, record: dict[str, Any]) -> list[str]:
         changed = changes(record["identity"], self.identity)

@@ -1,13 +1,23 @@
-"""Turn SIGTERM and Ctrl-C into a stop that all ranks make at the same point."""
+"""Turn a signal, or a failure that leaves the run's state sound, into a stop that all ranks make
+at the same point."""
 
 import signal
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from types import FrameType
+from typing import TypeVar
 
-from hfgpt2.errors import RunError
+from hfgpt2.errors import RunError, UserError
 from hfgpt2.parallel.ranks import Ranks
+from hfgpt2.storage import network
+
+T = TypeVar("T")
+
+# A closed terminal, and the warnings of schedulers. Each would end the process at once.
+_UNLESS_HANDLED = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+_FAILED = signal.SIGABRT  # stands for a failure among the signals
 
 
 class Interrupted(RunError):
@@ -17,18 +27,30 @@ class Interrupted(RunError):
         self.exit_code = 128 + signal_number
 
 
+class DataFailed(RunError):
+    """The data has stopped the run, which has saved first."""
+
+
+class DataRefused(DataFailed, UserError):
+    """The same, where the data itself is at fault."""
+
+
 class StopRequest:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._signals: list[int] = []
+        self._failure: Exception | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGTERM, signal.SIGINT)
+        unhandled = [n for n in _UNLESS_HANDLED if signal.getsignal(n) == signal.SIG_DFL]  # nohup
+        numbers = (signal.SIGTERM, signal.SIGINT, *unhandled)
         can_listen = threading.current_thread() is threading.main_thread()
         earlier = {n: signal.signal(n, self._remember) for n in numbers if can_listen}
         try:
-            yield
+            # What a library prints is no result, and a closed pipe must not end the run.
+            with network.waits_ended_afterwards(), redirect_stdout(sys.stderr):
+                yield
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
@@ -39,8 +61,36 @@ class StopRequest:
         if number:
             raise Interrupted(int(number))
 
+    def until_failure(self, batches: Iterable[T]) -> Iterator[T]:
+        """End early if the data fails, perhaps on this rank alone, and ask all ranks to stop.
+        Call `check` after taking each batch, or failing to, and before using it."""
+        try:
+            yield from batches
+        except Exception as error:
+            self._failure = error
+            self._signals.append(_FAILED)
+
+    def explained(self, stop: Interrupted, step: int) -> Exception:
+        """A collective: what to raise once the run is saved."""
+        if stop.signal_number != _FAILED:
+            detail = f" after step {step}. Run the same command to go on."
+            return Interrupted(stop.signal_number, detail)
+        failures = self._ranks.on_each(self._described_failure)
+        rank, (code, text) = next((n, failure) for n, failure in enumerate(failures) if failure)
+        saved = f" The run is saved at step {step}." if step else ""
+        kind = DataRefused if code == UserError.exit_code else DataFailed
+        return kind(f"rank {rank}: {text}{saved}" if rank else text + saved)
+
+    def _described_failure(self) -> tuple[int, str] | None:
+        if isinstance(error := self._failure, RunError):
+            return error.exit_code, str(error)
+        if error is None:
+            return None
+        return RunError.exit_code, f"reading the data failed ({type(error).__name__}: {error})."
+
     def _remember(self, number: int, _frame: FrameType | None) -> None:
         # Launchers follow one Ctrl-C with SIGTERM, so only a second Ctrl-C means "now".
         if number == signal.SIGINT and number in self._signals:
             raise KeyboardInterrupt
         self._signals.append(number)
+        network.stop_waiting()
