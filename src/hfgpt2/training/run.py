@@ -109,6 +109,7 @@ class Run(TrainerCallback):
             ranks=ranks,
             settings=settings,
             check_stop=self.stop.check,
+            until_failure=self.stop.until_failure,
             save=self._save_checkpoint,
         )
         summary.announce(settings, self.record, kernels, self.saver.model_bytes // 4)
@@ -123,8 +124,7 @@ class Run(TrainerCallback):
             except Interrupted as stop:
                 if self.state.step and self.saver.last_step != self.state.step:
                     self._save_checkpoint()
-                detail = f" after step {self.state.step}. Run the same command to go on."
-                raise Interrupted(stop.signal_number, detail) from None
+                raise self.stop.explained(stop, self.state.step) from None
 
     def _take_steps(self) -> None:
         try:

@@ -43,11 +43,13 @@ class TaskTrainer(TrainerWithSaveHook):
         settings: Settings,
         check_stop: Callable[[], None],
         save: Callable[[], None],
+        until_failure: Callable[[Any], Iterator[Any]] = iter,
         **trainer_arguments: Any,
     ) -> None:
         super().__init__(**trainer_arguments)
         self.task, self.run, self.stepper, self.ranks = task, run, stepper, ranks
-        self._steps, self._json_adam = steps, settings.json_adam
+        self._steps, self._json_adam = until_failure(steps), settings.json_adam
+        self._until_failure = until_failure
         self._check_stop, self._save_run = check_stop, save
         # The loss is already a share of the global batch's: Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
@@ -75,9 +77,11 @@ class TaskTrainer(TrainerWithSaveHook):
         return self._steps
 
     def get_batch_samples(self, steps: Iterator[Step], *_: Any) -> tuple[list[Batch], int]:
-        self._check_stop()
         self._step_began = time.perf_counter()
-        self._step = next(steps)
+        step = next(steps, None)
+        self._check_stop()  # it raises if any rank has no step
+        assert step is not None
+        self._step = step
         self._step_loss = torch.zeros((), device=self.ranks.device)
         own_tokens = sum(map(self.task.tokens, self._step.batches))
         sums = self.ranks.sum(self._step.targets, own_tokens)
@@ -131,6 +135,7 @@ class TaskTrainer(TrainerWithSaveHook):
             self.ranks,
             show_progress=not self.args.disable_tqdm,
             between_batches=self._check_stop,
+            until_failure=self._until_failure,
         )
 
     def save_checkpoint(self) -> None:
