@@ -9,6 +9,7 @@ from hfgpt2.data.cache import Cache
 from hfgpt2.data.named_datasets import find_splits
 from hfgpt2.errors import UserError
 from hfgpt2.models.loading import load_config, load_model, load_tokenizer
+from hfgpt2.models.sources import Source
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.storage import network
@@ -112,6 +113,23 @@ def test_a_cached_model_loads_after_one_request(model_hub, clock, caplog, monkey
     assert (len(requests), clock.now) == (1, 0) and "does not answer" in caplog.text
     assert again.lm_head.weight.equal(model.lm_head.weight)
     assert same.get_vocab() == tokenizer.get_vocab()
+
+
+def test_a_file_that_cannot_be_asked_for_is_not_taken_for_absent(model_hub):
+    source = Source.named_by(ModelSettings("tester/model"), "model_name_or_path")
+    assert source.file("absent.json") is None
+    model_hub.statuses["resolve"] = [503] * 99
+    with pytest.raises(UserError, match="cannot be reached"):
+        source.file("generation_config.json")
+
+
+def test_weights_that_were_never_downloaded_are_not_called_missing(model_hub):
+    settings = ModelSettings("tester/model")
+    config = load_config(settings, load_tokenizer(settings))
+    network._probes.clear()
+    model_hub.statuses["resolve"] = [503] * 99
+    with pytest.raises(UserError, match="cannot be reached"):
+        load_model(settings, config)
 
 
 def test_a_tokens_missing_right_to_a_model_is_named(model_hub):

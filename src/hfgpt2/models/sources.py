@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -74,7 +74,7 @@ class Source:
         """One of its files, downloaded if need be; None if there is none to be had."""
         if Path(self.name).exists():
             return path if (path := Path(self.name, name)).is_file() else None
-        with self.reading(name), suppress(hub_errors.EntryNotFoundError):
+        with self.reading(name), network.unless_absent():
             return Path(hf_hub_download(self.name, name, **self._hub_options))
         return None
 
@@ -194,7 +194,9 @@ class Source:
                     "there is no such folder, and no such model on the Hub. "
                     "Check the spelling; for a private model, run `hf auth login`."
                 )
-            if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled):
+            if self._hub_options["local_files_only"] or caused_by(
+                hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled
+            ):
                 return (
                     "there is no such folder or earlier download, and the Hub cannot be reached. "
                     "Check the network and HF_HUB_OFFLINE, or name a local folder."

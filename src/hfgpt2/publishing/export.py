@@ -70,7 +70,7 @@ def export_model(stored: StoredModel, output: Path, settings: ExportSettings) ->
     weights: Weights = stored.weights()
     if stored.zero_tag or settings.config_name:
         weights = _matched(weights, config, origin)
-    else:
+    elif not getattr(config, "quantization_config", None):  # Those are packed into other shapes.
         weights = _of_right_shapes(weights, config, origin)
     try:
         save_model(

@@ -78,8 +78,9 @@ def _acquire(path: Path, line: bytes, on_wait: Callable[[], None]) -> bool:
 
 def _take_over(path: Path, line: bytes) -> bool:
     """Several may do this at once. The last to write has it."""
-    with suppress(FileNotFoundError), path.open("r+b") as file:
-        file.write(line)
+    own = path.with_name(f"{path.name}-{secrets.token_hex(8)}")  # the old one may be another user's
+    own.write_bytes(line)
+    own.replace(path)
     time.sleep(SETTLING_SECONDS)
     return _read(path).startswith(line)
 

@@ -77,6 +77,19 @@ def _is_passing(code: int) -> bool:
     return code in (408, 429) or code >= 500
 
 
+@contextmanager
+def unless_absent() -> Iterator[None]:
+    """Pass over a file that the repo lacks. The client raises the same kind of error when it could
+    not find out."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        yield
+    except EntryNotFoundError as error:
+        if is_outage(error) or status(error) == 403:
+            raise
+
+
 def hub_answers(repo: str, repo_type: str | None = None) -> bool:
     """One quick try. The libraries would spend half a minute on each file that they look for."""
     from huggingface_hub import constants, get_session, hf_hub_url, is_offline_mode
