@@ -1,3 +1,4 @@
+import errno
 import fcntl
 import json
 import subprocess
@@ -20,8 +21,13 @@ def quick(monkeypatch):
     monkeypatch.setattr(lease, "_POLL_SECONDS", 0.01)
 
 
-def test_nodes_whose_locks_are_their_own_take_turns(tmp_path, monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+def no_locks(*_):
+    raise OSError(errno.ENOLCK, "No locks available")
+
+
+@pytest.mark.parametrize("flock", [lambda *_: None, no_locks], ids=["node-local", "none"])
+def test_nodes_take_turns_whatever_their_locks(tmp_path, monkeypatch, flock):
+    monkeypatch.setattr(fcntl, "flock", flock)
     together = threading.Barrier(3)
 
     def node(name):

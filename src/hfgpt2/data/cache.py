@@ -1,5 +1,6 @@
 """The folder in which tokenized data is kept, and how processes share it."""
 
+import fcntl
 import hashlib
 import json
 import logging
@@ -7,13 +8,12 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import psutil
 import xxhash
-from filelock import FileLock, Timeout
 
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.parallel.launcher import place
@@ -68,17 +68,15 @@ class Cache:
     @contextmanager
     def entry(self, name: str) -> Iterator[Path]:
         """The entry's path, which no other process touches meanwhile, on any node."""
-        lock = FileLock(self.folder / f"{name}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            _announce_wait()
-            lock.acquire()
-        try:
+        with (self.folder / f"{name}.lock").open("a") as lock:
+            with suppress(OSError):  # Where there are no locks at all, the lease does it alone.
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    _announce_wait()
+                    fcntl.flock(lock, fcntl.LOCK_EX)
             with leased(self.folder / f"{name}.lease", _announce_wait):
                 yield self.folder / name
-        finally:
-            lock.release()
 
 
 def _announce_wait() -> None:
