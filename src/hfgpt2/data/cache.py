@@ -1,5 +1,6 @@
 """The folder in which tokenized data is kept, and how processes share it."""
 
+import fcntl
 import hashlib
 import json
 import logging
@@ -7,16 +8,17 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import psutil
 import xxhash
-from filelock import FileLock, Timeout
 
 from hfgpt2.errors import RunError, UserError
+from hfgpt2.parallel.launcher import place
 from hfgpt2.settings.paths import user_path
+from hfgpt2.storage.lease import leased
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ def file_digest(file: Any) -> str:
 
 
 def has_several_ranks() -> bool:
-    return int(os.environ.get("WORLD_SIZE", "1")) > 1
+    return place().world_size > 1
 
 
 class Cache:
@@ -65,17 +67,20 @@ class Cache:
 
     @contextmanager
     def entry(self, name: str) -> Iterator[Path]:
-        """The entry's path, which no other process touches meanwhile."""
-        lock = FileLock(self.folder / f"{name}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            logger.info("Waiting for another process that is preparing the same data.")
-            lock.acquire()
-        try:
-            yield self.folder / name
-        finally:
-            lock.release()
+        """The entry's path, which no other process touches meanwhile, on any node."""
+        with (self.folder / f"{name}.lock").open("a") as lock:
+            with suppress(OSError):  # Where there are no locks at all, the lease does it alone.
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    _announce_wait()
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+            with leased(self.folder / f"{name}.lease", _announce_wait):
+                yield self.folder / name
+
+
+def _announce_wait() -> None:
+    logger.info("Waiting for another process that is preparing the same data.")
 
 
 def _start_time() -> float:

@@ -8,7 +8,6 @@ from typing import Any
 
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.errors import UserError
-from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.nodes import send_folder
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.resolve import Settings
@@ -29,10 +28,14 @@ _IN_STEP = """
 
 
 def agreed_start(
-    settings: Settings, corpus: Corpus, ranks: Ranks, fetch_checkpoint: Callable[[], Path | None]
+    settings: Settings,
+    corpus: Corpus,
+    ranks: Ranks,
+    fetch_checkpoint: Callable[[], Path | None],
+    remote_record: Callable[[], dict[str, Any]] = dict,
 ) -> Start:
     """Each writer judges its own folder. The run goes on from the newest checkpoint of any."""
-    if place().local_size < ranks.world_size:
+    if ranks.world_size > 1:  # On one node too: srun and mpirun can give each task its own flags.
         _require_one_run(settings, corpus, ranks)
     is_named = settings.save.named_checkpoint is not None
 
@@ -43,7 +46,7 @@ def agreed_start(
         if is_named and not ranks.is_first:  # it need only be on the first node
             save = dataclasses.replace(settings.save, resume_from_checkpoint=None)
             own = dataclasses.replace(settings, save=save)
-        return choose_start(own, corpus, ranks.replicas, fetch_checkpoint)
+        return choose_start(own, corpus, ranks.replicas, fetch_checkpoint, remote_record)
 
     starts = {rank: start for rank, start in enumerate(ranks.on_each(choose)) if start}
     leader = 0 if is_named or starts[0].finished else max(starts, key=lambda n: _worth(starts[n]))
@@ -113,5 +116,6 @@ def _require_one_run(settings: Settings, corpus: Corpus, ranks: Ranks) -> None:
         if changed := changes(first, other):
             raise UserError(
                 f"rank {rank} has another run than rank 0: {'; '.join(changed)}. Give every node "
-                "the same command and copies of the same files; --auto_fit needs equal nodes too."
+                "the same command and copies of the same files; --auto_fit needs equal nodes too. "
+                "For tasks of srun or mpirun that are meant as separate runs, set WORLD_SIZE=1."
             )

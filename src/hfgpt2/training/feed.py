@@ -77,8 +77,8 @@ class Feed:
         count_tokens: Callable[[MicroBatch], int],
         device: torch.device,
     ) -> None:
-        self._ready: queue.Queue[ReadyStep | BaseException] = queue.Queue(_STEPS_AHEAD)
-        self._next: ReadyStep | BaseException | None = None
+        self._ready: queue.Queue[ReadyStep | Exception] = queue.Queue(_STEPS_AHEAD)
+        self._next: ReadyStep | Exception | None = None
         self._is_closed = False
 
         def build() -> None:
@@ -90,7 +90,7 @@ class Feed:
                     self._ready.put(ReadyStep(step, [*map(form.apply, step.batches)], tokens))
                     if self._is_closed:
                         return
-            except BaseException as error:
+            except Exception as error:
                 self._ready.put(error)
 
         # A daemon, since a stream may be waiting for the network when the run ends.
@@ -103,13 +103,13 @@ class Feed:
             self._next = self._ready.get()
         return self._next if isinstance(self._next, ReadyStep) else None
 
-    def check(self) -> None:
+    def failure(self) -> Exception | None:
         self.peek()
-        if isinstance(self._next, BaseException):
-            raise self._next
+        return self._next if isinstance(self._next, Exception) else None
 
     def take(self) -> ReadyStep:
-        self.check()
+        if failure := self.failure():
+            raise failure
         ready, self._next = self._next, None
         assert isinstance(ready, ReadyStep)
         return ready

@@ -66,44 +66,38 @@ class Ledger:
 
     def next_step(self) -> tuple[ReadyStep, Tensor]:
         """With the count of the global batch's targets."""
+        self.began = time.perf_counter()
         try:
             self._check_stop()
-            self.began = time.perf_counter()
-            targets = self._take()
-        except Exception:
+        except Interrupted:
             self.settle()
             raise
+        # A rank that cannot read keeps in step on its last batches, until the others have heard.
+        if self.feed.peek():
+            self._ready = self.feed.take()
         self._steps += 1
-        return self._ready, targets.clamp(min=1).float()
+        return self._ready, self._targets().clamp(min=1).float()
 
     def _check_stop(self) -> None:
+        if not self._stop.pending and (failure := self.feed.failure()):
+            self._stop.fail(failure)
         if self.open is None or self._ranks.world_size == 1:
             self._stop.check()
         elif self.last and self.last.notes.signal_number:
             raise Interrupted(self.last.notes.signal_number)
 
-    def _take(self) -> Tensor:
+    def _targets(self) -> Tensor:
         ranks = self._ranks
         if ranks.world_size > 1 and self._report:
-            if self.open is None:
-                self._check_data()
-            # A rank that cannot read keeps in step on its last batches until the others have heard.
-            if self.feed.peek():
-                self._ready = self.feed.take()
             return self._report.next_targets
-        ranks.on_each(self.feed.check)
-        self._ready = self.feed.take()
         (targets,) = ranks.sum(self._ready.step.targets)
         return torch.full((), int(targets) // ranks.stages, device=ranks.device)
-
-    def _check_data(self) -> None:
-        if self.last and self.last.notes.cannot_read_on:
-            self._ranks.on_each(self.feed.check)
 
     def before_update(self) -> None:
         if self.open:
             self.settle()
-            self._check_data()
+            if self.last and self.last.notes.cannot_read_on:
+                self._stop.check()
 
     def send(
         self,

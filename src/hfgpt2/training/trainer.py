@@ -52,11 +52,13 @@ class TaskTrainer(TrainerWithHooks):
         settings: Settings,
         check_stop: Callable[[], None],
         save: Callable[[], None],
+        until_failure: Callable[[Any], Iterator[Any]] = iter,
         **trainer_arguments: Any,
     ) -> None:
         super().__init__(**trainer_arguments)
         self.task, self.run, self.stepper, self.ranks = task, run, stepper, ranks
         self._steps, self._json_adam = steps, settings.json_adam
+        self._until_failure = until_failure
         self._check_stop, self._save_run = check_stop, save
         if stepper.wrapper:
             self.model_wrapped = stepper.wrapper
@@ -207,6 +209,7 @@ class TaskTrainer(TrainerWithHooks):
             self.ranks,
             show_progress=not self.args.disable_tqdm,
             between_batches=self._check_stop,
+            until_failure=self._until_failure,
         )
 
     def save_checkpoint(self) -> None:
