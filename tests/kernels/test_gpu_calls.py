@@ -15,7 +15,7 @@ import torch
 from torch.nn.attention import varlen
 
 from hfgpt2.errors import UserError
-from hfgpt2.kernels import attention
+from hfgpt2.kernels import attention, trial
 from hfgpt2.kernels.attention import KERNELS, Options
 from hfgpt2.models.kernel_choice import choose_kernels
 from hfgpt2.settings.kernels import KernelSettings
@@ -24,7 +24,7 @@ from tests.support.agreement import assert_agree
 from tests.support.kernels import attend, documents_of, projections, stock_attention, visible
 
 PACKED = [[11, 1, 18], [30]]
-VARLEN_SIGNATURE = inspect.signature(varlen.varlen_attn)
+FLASH_OPERATOR = torch.ops.aten._flash_attention_forward
 
 
 def flash_attn_func(
@@ -61,12 +61,20 @@ def flash_attn_varlen_func(
     return torch.cat([flash_attn_func(*piece, **as_for_whole_rows)[0] for piece in pieces])
 
 
-def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, **options):
-    """Also held against the installed function's signature."""
-    sizes = {"cu_seq_q": cu_seq_q, "cu_seq_k": cu_seq_k, "max_q": max_q, "max_k": max_k}
-    VARLEN_SIGNATURE.bind(query, key, value, **sizes, **options)
-    options["softmax_scale"] = options.pop("scale", None)
-    return flash_attn_varlen_func(query, key, value, *sizes.values(), **options)
+def flash_attention_forward(q, k, v, borders, key_borders, longest, keys, dropout, **options):
+    """PyTorch's operator, which is also given the call, on tensors without data."""
+    tensors = (x.to("meta") for x in (q, k, v))
+    FLASH_OPERATOR(*tensors, borders, key_borders, longest, keys, dropout, **options)
+    window = [options[f"window_size_{side}"] for side in ("left", "right")]
+    shared = {
+        "dropout_p": dropout,
+        "softmax_scale": options["scale"],
+        "causal": options["is_causal"],
+        "window_size": [-1 if size is None else size for size in window],
+    }
+    if borders is None:
+        return [flash_attn_func(q, k, v, **shared)]
+    return [flash_attn_varlen_func(q, k, v, borders, key_borders, longest, keys, **shared)]
 
 
 @pytest.fixture
@@ -75,7 +83,7 @@ def flash_attn(monkeypatch):
     module.__spec__, module.__version__ = ModuleSpec("flash_attn", None), "2.8.3"
     module.flash_attn_func, module.flash_attn_varlen_func = flash_attn_func, flash_attn_varlen_func
     monkeypatch.setitem(sys.modules, "flash_attn", module)
-    monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_attention_forward)
     return module
 
 
@@ -97,7 +105,7 @@ class TestCalls:
         assert output[:, 0].unique().tolist() == [0, pytest.approx(1 / 0.75)]
 
 
-def test_the_real_varlen_attn_takes_our_call():
+def test_the_real_operator_takes_our_call():
     """Tensors without data run all of it but the kernel, backward pass included."""
     qkv = projections(PACKED, 2, 8, torch.float16, "meta").requires_grad_()
     output = KERNELS["torch_flash"](*qkv.unbind(2), documents_of(PACKED), Options(0.7, 5))
@@ -126,7 +134,17 @@ def choose(monkeypatch, flash_attn, caplog):
 
 
 def test_the_package_comes_first(choose):
-    assert choose() == choose((9, 0), torch.float16) == ("flash_attn", "")
+    with_dropout = {"model": lambda: tiny.gpt2(0.1)}
+    assert choose() == choose((9, 0), torch.float16, **with_dropout) == ("flash_attn", "")
+
+
+def test_hopper_takes_cudnn_for_plain_attention_if_it_passes_its_trial(choose, monkeypatch):
+    monkeypatch.setattr(attention, "_compare_cudnn", lambda *_: None)
+    assert choose((9, 0)) == ("cudnn", "")
+    assert choose((9, 0), isolated=True) == choose((9, 0), model=tiny.gpt_neo) == ("flash_attn", "")
+    monkeypatch.setattr(attention, "_compare_cudnn", lambda *_: trial.require_no_slower(2, 1))
+    kernel, note = choose((9, 0))
+    assert kernel == "flash_attn" and "without cuDNN's attention: it is slower" in note
 
 
 @pytest.mark.parametrize(
@@ -158,8 +176,21 @@ def test_so_is_a_package_that_does_not_load(choose, monkeypatch, tmp_path):
     assert kernel == "torch_flash" and "libcudart" in note
 
 
-def test_without_the_package_dropout_with_documents_or_windows_is_mentioned(choose, monkeypatch):
+def test_without_the_package_pytorchs_kernel_takes_everything(choose, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
-    assert choose(model=lambda: tiny.gpt2(0.1)) == choose(isolated=True) == ("torch_flash", "")
-    assert "packed documents" in choose(model=lambda: tiny.gpt2(0.1), isolated=True)[1]
-    assert "local layers" in choose(model=lambda: tiny.gpt_neo(attention_dropout=0.1))[1]
+    assert choose(model=lambda: tiny.gpt2(0.1), isolated=True) == ("torch_flash", "")
+    assert choose(model=lambda: tiny.gpt_neo(attention_dropout=0.1)) == ("torch_flash", "")
+
+
+def test_the_public_functions_still_lack_what_we_need():
+    """Once this fails, compat/attention_ops.py can call `varlen_attn`."""
+    assert not any("dropout" in name for name in inspect.signature(varlen.varlen_attn).parameters)
+
+
+@pytest.mark.parametrize("layout", [[[30], [30]], PACKED], ids=["rows", "packed"])
+@pytest.mark.parametrize("window", [None, 7])
+def test_the_mask_for_older_cards_hides_what_stock_attention_does(layout, window):
+    borders = documents_of(layout).for_card(30)
+    bias = borders.bias(torch.zeros(2), window)
+    assert torch.equal(bias.expand(2, 1, 30, 30) == 0, visible(layout, window))
+    assert bias.stride(2) % 16 == 0 and bias is borders.bias(torch.zeros(2), window)

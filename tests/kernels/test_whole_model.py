@@ -71,7 +71,9 @@ def compare(fast, stock, device, dtype, autocast=False):
 def test_all_layers_and_layouts_share_three_whole_graphs(monkeypatch, family, checkpointing):
     """Both halves of a block, and the loss. Generating their code is left to the slow tests."""
     compile_, backend = torch.compile, CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(torch, "compile", lambda f: compile_(f, backend=backend, fullgraph=True))
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **_: compile_(f, backend=backend, fullgraph=True)
+    )
     compare(*pair(family(), checkpointing), "cpu", torch.float32)
     assert backend.frame_count == 3
 

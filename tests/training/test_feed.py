@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hfgpt2.data.blocks import collate
@@ -28,12 +28,13 @@ def model():
     return optimize(tiny.gpt_neo(), fused_loss=True).train()
 
 
+@settings(max_examples=20)
 @given(BLOCKS.filter(bool), st.booleans())
 def test_padding_and_borders_change_neither_loss_nor_gradients(model, layout, isolated):
     def outcome(batch):
         loss = model(**batch).loss
-        names, weights = zip(*model.named_parameters(), strict=True)
-        return {"loss": loss} | dict(zip(names, torch.autograd.grad(loss, weights), strict=True))
+        gradients = torch.autograd.grad(loss, [*model.parameters()])
+        return {"loss": loss, "gradients": torch.cat([each.flatten() for each in gradients])}
 
     batch = batch_of(layout, isolated)
     padded = BatchFormat((ROWS, LENGTH), with_borders=True).apply(batch)

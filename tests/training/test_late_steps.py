@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from tests.support import faults, launch, runs, steps
+from tests.support import faults, launch, runs, steps, tiny
 
 SLOW = pytest.mark.slow
 IN_ORDER = ("--train_sampling_strategy", "sequential")
@@ -94,6 +94,16 @@ def test_overflows_that_are_read_late_keep_the_schedule_and_resume_exactly(
     assert runs.same_weights(tmp_path / "whole", tmp_path / "resumed")
 
 
+@pytest.fixture(scope="module")
+def steep_model(tmp_path_factory, tokenizer):
+    """Its gradients overflow at the default loss scale, as pretrained GPT-2's do."""
+    folder, model = tmp_path_factory.mktemp("steep"), tiny.gpt2()
+    model.transformer.ln_f.weight.data *= 50
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.parametrize(
     "before",
     [
@@ -104,12 +114,11 @@ def test_overflows_that_are_read_late_keep_the_schedule_and_resume_exactly(
     ids=["no engine", "engine", "accelerate"],
 )
 def test_the_first_fp16_step_finds_its_scale_and_no_update_is_lost(
-    model_dir, text_file, tmp_path, before
+    steep_model, text_file, tmp_path, before
 ):
-    """A mean over very few targets makes gradients large enough to overflow."""
     engine = "none" if isinstance(before, partial) else "zero2"
-    more = ("--deepspeed", engine, "--precision", "fp16", "--block_size", 2, *split(None, 1))
-    done = launch.run(*runs.flags(model_dir, text_file, tmp_path, *more), before=before).ok()
+    more = ("--deepspeed", engine, "--precision", "fp16", *split(None))
+    done = launch.run(*runs.flags(steep_model, text_file, tmp_path, *more), before=before).ok()
     assert "since 65536 overflows" in done.stderr
     assert launch.read_json(tmp_path / "all_results.json")["train_skipped_steps"] == 0
 

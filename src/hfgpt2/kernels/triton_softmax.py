@@ -14,7 +14,8 @@ def softmax_gradient_kernel(  # type: ignore[no-untyped-def]
 ):
     """One row a program. Its second reading of the row mostly comes from the L2 cache."""
     row = tl.program_id(0).to(tl.int64)
-    first, target = logits + row * width, tl.load(targets + row)
+    first = logits + row * width
+    target = tl.load(targets + row)
     own = tl.load(first + target).to(tl.float32)
     top, total = own, 0.0
     for start in range(0, width, BLOCK):
