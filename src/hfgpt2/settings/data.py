@@ -34,7 +34,7 @@ class DataSettings:
     )
     max_train_samples: int | None = flag(None, "train on the first so many blocks")
     max_eval_samples: int | None = flag(None, "evaluate on the first so many blocks")
-    text_column: str | None = flag(None, "the table column with the text; by default, text")
+    text_column: str | None = flag(None, "the column with the text, or a path such as data.text")
     line_by_line: bool = flag(False, "each line of a text file is a document")
     keep_linebreaks: bool = flag(True, "keep the line breaks of a text file")
     encoding: str = flag("utf-8", "the encoding of text, CSV, JSON and FASTA files")
@@ -45,6 +45,7 @@ class DataSettings:
     train_tokenizer: int | None = flag(None, "learn a byte-level BPE with this vocabulary size")
     preprocessing_num_workers: int | None = flag(None, "tokenizing threads; by default, all cores")
     overwrite_cache: bool = flag(False, "tokenize again, although the cache follows the content")
+    dataset_revision: str | None = flag(None, "the Hub data set's branch, tag or commit")
 
     def __post_init__(self) -> None:
         for name, least in _MINIMA.items():
@@ -61,8 +62,9 @@ class DataSettings:
             raise UserError("--dataset_name and --train_file both name training data. Drop one.")
         if self.dataset_name is not None and not self.dataset_name.strip():
             raise UserError("--dataset_name: the name is empty. Give a Hub data set or a folder.")
-        if self.dataset_config_name and not self.dataset_name:
-            raise UserError("--dataset_config_name: no data set is named. Add --dataset_name.")
+        for name in ("dataset_config_name", "dataset_revision"):
+            if getattr(self, name) and not self.dataset_name:
+                raise UserError(f"--{name}: no data set is named. Add --dataset_name.")
         if (*self.train_file, *self.validation_file).count("-") > 1:
             raise UserError("-: standard input can be read only once. Name a file for the rest.")
         try:

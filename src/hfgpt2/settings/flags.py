@@ -5,16 +5,22 @@ import dataclasses
 import difflib
 import enum
 import json
+import logging
 import math
 import sys
 import textwrap
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings.layers import SECRETS, show
+from hfgpt2.settings.limits import check_nesting, too_deep
+
+logger = logging.getLogger(__name__)
 
 _TRUTH = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True) | dict.fromkeys(
     ["false", "f", "no", "n", "off", "0"], False
@@ -58,9 +64,15 @@ class Flag:
                 )
             return text
         try:
-            return _typed(self.kind, value)
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{where}: expected {_EXPECTED[self.kind]}, got {value!r}.") from None
+            typed = _typed(self.kind, value)
+        except RecursionError:
+            raise too_deep(where) from None
+        except (ValueError, KeyError, TypeError, OverflowError):
+            raise UserError(
+                f"{where}: expected {_EXPECTED[self.kind]}, got {value!r:.200}."
+            ) from None
+        check_nesting(typed, where)
+        return typed
 
 
 def _typed(kind: type, value: Any) -> Any:
@@ -126,6 +138,29 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
+class _KeepAll(argparse.Action):
+    """Each value that a flag was given, in order."""
+
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, values: object, flag: object = None
+    ) -> None:
+        if values is not argparse.SUPPRESS:
+            vars(namespace).setdefault(self.dest, []).append(values)
+
+
+def _last(flag: Flag, given: Sequence[object]) -> object:
+    value = flag.convert(given[-1])
+    for earlier in given[:-1]:
+        with suppress(UserError):  # a script's default need not be valid once it is overridden
+            earlier = flag.convert(earlier)
+        if earlier != value:
+            is_secret = flag.name in SECRETS or flag.name.endswith("_token")
+            values = "the last wins" if is_secret else f"{show(value)} wins over {show(earlier)}"
+            fix = " To use both, put them after one flag." if flag.many else ""
+            logger.warning("--%s is given twice: %s.%s", flag.name, values, fix)
+    return value
+
+
 def read_flags(
     argv: list[str],
     flags: Mapping[str, Flag],
@@ -152,7 +187,7 @@ def read_flags(
             f"word {argv.index(unknown[0]) + 1} of the command line belongs to no flag. "
             "Put quotes round a value with spaces."
         )
-    return {name: flags[name].convert(value) for name, value in vars(given).items()}
+    return {name: _last(flags[name], values) for name, values in vars(given).items()}
 
 
 def _usual_spelling(word: str, flags: Mapping[str, Flag]) -> str:
@@ -189,7 +224,7 @@ def _parser(flags: Mapping[str, Flag], prog: str, description: str) -> _Parser:
         if 0 < len(flag.choices) < 8:
             options["metavar"] = "|".join(flag.choices)
         groups[flag.heading].add_argument(
-            flag.name if flag.positional else f"--{flag.name}", **options
+            flag.name if flag.positional else f"--{flag.name}", action=_KeepAll, **options
         )
     return parser
 

@@ -8,7 +8,7 @@ logger = logging.getLogger(__name__)
 # Two ways to say one thing: a stronger source that takes one silences the other.
 _RIVALS = [
     ({"max_steps"}, {"num_train_epochs"}),
-    ({"train_file"}, {"dataset_name", "dataset_config_name"}),
+    ({"train_file"}, {"dataset_name", "dataset_config_name", "dataset_revision"}),
     ({"model_name_or_path"}, {"model_type", "config_name"}),
 ]
 SECRETS = {"token", "hub_token"}

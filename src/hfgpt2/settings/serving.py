@@ -1,19 +1,20 @@
 """The flags that `eval`, `generate` and `predict` share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.fields import flag
 from hfgpt2.settings.flags import build_section, flags_of, read_flags
+from hfgpt2.settings.generation import SamplingSettings
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.spellings import PRECISIONS
+from hfgpt2.settings.spellings import GENERATION_FLAGS, PRECISIONS, translate_generation
 
 _FOR_TRAINING: dict[type, tuple[str, ...]] = {
-    ModelSettings: ("model_type", "config_overrides", "add_tokens", "max_positions"),
+    ModelSettings: ("config_overrides", "add_tokens", "max_positions"),
     DataSettings: ("max_train_samples", "train_tokenizer"),
     KernelSettings: ("checkpointing", "torch_compile"),
 }
@@ -49,7 +50,12 @@ def parse_serving(
         for name, declared in flags_of(section).items()
         if name not in _FOR_TRAINING.get(section, ())
     }
-    given = read_flags(argv, flags, prog, description, most_used)
-    if precision := PRECISIONS.get(given.pop("dtype", "")):
+    if "model_type" in flags:
+        help_ = "the architecture, if the model's config does not name it"
+        flags["model_type"] = replace(flags["model_type"], help=help_)
+    if SamplingSettings in sections:
+        flags |= GENERATION_FLAGS
+    given = translate_generation(read_flags(argv, flags, prog, description, most_used))
+    if precision := PRECISIONS.get(str(given.pop("dtype", ""))):
         given.setdefault("precision", precision)
     return [build_section(section, given) for section in sections]

@@ -108,6 +108,43 @@ REFUSED = dict.fromkeys(
 )
 
 
+# run_generation.py's flags, for `hfgpt2 generate`.
+_GENERATION_ALIASES = {
+    "length": "max_new_tokens",
+    "k": "top_k",
+    "p": "top_p",
+    "stop_token": "stop_strings",
+    "no_cuda": "use_cpu",
+}
+_NOT_FOR_GENERATION = {
+    "jit": "--fused_kernels and --torch_compile speed decoding up",
+    "xlm_language": "no language embedding is set",
+}
+GENERATION_FLAGS = {
+    "length": Flag("length", int),
+    "k": Flag("k", int),
+    "p": Flag("p", float),
+    "stop_token": Flag("stop_token", many=True),
+    **{name: Flag(name) for name in ("prefix", "padding_text", "xlm_language")},
+    **{name: Flag(name, bool, bare="true") for name in ("no_cuda", "fp16", "jit")},
+}
+
+
+def translate_generation(given: dict[str, object]) -> dict[str, object]:
+    values = {name: value for name, value in given.items() if name not in GENERATION_FLAGS}
+    for name in (name for name in GENERATION_FLAGS if name in given):
+        new_name, value = _GENERATION_ALIASES.get(name), given[name]
+        if name in ("prefix", "padding_text") and value:
+            raise UserError(f"--{name}: put this text at the start of the prompt instead.")
+        if name in _NOT_FOR_GENERATION:
+            logger.warning("--%s has no effect: %s.", name, _NOT_FOR_GENERATION[name])
+        if name == "fp16" and value:
+            new_name, value = "precision", "fp16"
+        if new_name and values.setdefault(new_name, value) != value:
+            raise UserError(f"--{name} and --{new_name} disagree. Give one of them.")
+    return values
+
+
 def translate(given: dict[str, Any]) -> dict[str, Any]:
     """One source's values under today's names."""
     values: dict[str, Any] = {}

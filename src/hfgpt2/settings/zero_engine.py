@@ -10,9 +10,10 @@ import torch
 
 from hfgpt2.compat.deepspeed_setup import removed_top_level_keys
 from hfgpt2.errors import UserError
-from hfgpt2.settings.flags import suggestion
+from hfgpt2.settings.flags import Flag, suggestion
 from hfgpt2.settings.pipeline import stage_in_pipeline
 from hfgpt2.settings.zero_json import ZeroJson
+from hfgpt2.settings.zero_values import update_values
 
 logger = logging.getLogger(__name__)
 
@@ -111,6 +112,8 @@ def check_schedule(name: str, schedule: Mapping[str, Any]) -> None:
 
 
 def _drop_dead_keys(name: str, config: dict[str, Any]) -> None:
+    from deepspeed.comm.config import CommsLoggerConfig
+    from deepspeed.monitor.config import CSVConfig, TensorBoardConfig, WandbConfig
     from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
     from deepspeed.runtime.zero.offload_config import (
@@ -126,6 +129,8 @@ def _drop_dead_keys(name: str, config: dict[str, Any]) -> None:
                 "%s: dropped %s.%s, which DeepSpeed does not have.%s",
                 *(name, path, key, suggestion(key, known)),
             )
+        if isinstance(block, dict):
+            update_values(name, block, model, path)
 
     for key in list(config):
         if key in _UNSUPPORTED and config[key]:
@@ -154,16 +159,29 @@ def _drop_dead_keys(name: str, config: dict[str, Any]) -> None:
     prune(
         sharding.get("offload_optimizer"), DeepSpeedZeroOffloadOptimizerConfig, "offload_optimizer"
     )
+    for key, model in {
+        "tensorboard": TensorBoardConfig,
+        "wandb": WandbConfig,
+        "csv_monitor": CSVConfig,
+        "comms_logger": CommsLoggerConfig,
+    }.items():
+        prune(config.get(key), model, key)
 
 
 def _rename_old_offload_keys(sharding: dict[str, Any]) -> None:
-    pinned = bool(sharding.pop("cpu_offload_use_pin_memory", False))
+    def is_on(key: str) -> bool:
+        value = sharding.pop(key, None) or False
+        return value == "auto" or Flag(key, bool).convert(value, "zero_optimization")
+
+    if "stage3_gather_16bit_weights_on_model_save" in sharding:  # DeepSpeed takes only one name
+        sharding.pop("stage3_gather_fp16_weights_on_model_save", None)
+    pinned = is_on("cpu_offload_use_pin_memory")
     for old, new in (
         ("cpu_offload", "offload_optimizer"),
         ("cpu_offload_param", "offload_param"),
         ("cpu_offload_params", "offload_param"),
     ):
-        if sharding.pop(old, False):
+        if is_on(old):
             sharding.setdefault(new, {"device": "cpu", "pin_memory": pinned})
 
 

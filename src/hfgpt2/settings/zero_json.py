@@ -2,11 +2,13 @@
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings import limits
 from hfgpt2.settings.flags import Flag, suggestion
 from hfgpt2.settings.shipped import read_named_file
 
@@ -49,7 +51,7 @@ def read_zero_json(name: str, flags: Mapping[str, Flag]) -> ZeroJson:
         name,
         {key: flags[key].convert(value, name) for key, value in literals.items()},
         None
-        if global_batch == "auto"
+        if global_batch in ("auto", None)
         else Flag("train_batch_size", int).convert(global_batch, name),
         adam,
         schedule,
@@ -86,14 +88,19 @@ def batch_literals(zero: ZeroJson, values: Mapping[str, Any], world_size: int) -
 
 def _parse(name: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
+        if repeated := [
+            key for key, count in Counter(key for key, _ in pairs).items() if count > 1
+        ]:
             raise UserError(f'{name}: "{repeated[0]}" is set twice. Keep one.')
         return dict(pairs)
 
     text = name if name.lstrip().startswith("{") else read_named_file("deepspeed", name)
+    place = "--deepspeed" if isinstance(text, str) else name
+    limits.check_settings_size(len(text), place)
     try:
         config = json.loads(text, object_pairs_hook=without_repeats)
+    except RecursionError:
+        raise limits.too_deep(place) from None
     except ValueError as error:
         raise UserError(
             f"{name}: not valid JSON: {error}. Correct it; JSON is UTF-8, and allows no comments "
@@ -101,6 +108,7 @@ def _parse(name: str) -> dict[str, Any]:
         ) from None
     if not isinstance(config, dict):
         raise UserError(f"{name}: a ZeRO JSON is one object, in braces.")
+    limits.check_nesting(config, place)
     return config
 
 
@@ -113,7 +121,7 @@ def _block(name: str, parent: dict[str, Any], key: str) -> dict[str, Any]:
 
 def _take(block: dict[str, Any], names: Mapping[str, str], literals: dict[str, Any]) -> None:
     for key, flag in names.items():
-        if (value := block.pop(key, "auto")) != "auto":
+        if (value := block.pop(key, "auto")) not in ("auto", None):
             literals[flag] = value
 
 
