@@ -12,6 +12,7 @@ from hfgpt2.data.order import BatchPlan
 from hfgpt2.settings.data import DataSettings
 from tests.support import tiny
 
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456\n"
 WORDS = tiny.prose(40_000).split()
 
 

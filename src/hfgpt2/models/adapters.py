@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -28,6 +29,7 @@ from hfgpt2.storage.stored import ADAPTED_MODEL_CONFIG, ADAPTER_CONFIG, ADAPTER_
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 _PREFIX = "base_model.model."
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_EMBEDDINGS = re.compile(r"\b(wte|embed_tokens|embed_in|word_embeddings|shared)\.(\w+\.)?weight")
 # Options that merging follows, or that show in the stored weights, or that only training reads.
 _UNDERSTOOD = """
     peft_type peft_version task_type auto_mapping base_model_name_or_path revision inference_mode
@@ -131,6 +133,15 @@ class StoredAdapter:
                 read = partial(_merged, weight, down, up, self.scale, inputs_first)
                 merged[name] = StoredTensor(weight.shape, read)
         return merged
+
+
+def stored_vocabulary(source: Source) -> int:
+    """peft stores the whole embeddings if tokens were added, but no config that says so. This is
+    0 where the source has none, or is no adapter."""
+    if source.adapter_options is None:
+        return 0
+    tensors = list_tensors(source, f"{ADAPTER_STEM}.safetensors", f"{ADAPTER_STEM}.bin") or {}
+    return max((t.shape[0] for name, t in tensors.items() if _EMBEDDINGS.search(name)), default=0)
 
 
 def _merged(

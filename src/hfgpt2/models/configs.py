@@ -15,6 +15,9 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from hfgpt2.errors import UserError
+from hfgpt2.models.adapters import stored_vocabulary
+from hfgpt2.models.config_files import architecture_name
+from hfgpt2.models.end_tokens import end_id, follow_end_token
 from hfgpt2.models.heads import require_task, set_task, task_of
 from hfgpt2.models.overrides import apply_overrides
 from hfgpt2.models.sources import Source, quiet
@@ -47,6 +50,10 @@ def load_config(
         check_shape(config)
     else:
         _refuse_new_shape(stored, config)
+        if task == "clm":
+            follow_end_token(config, tokenizer, settings.overrides)
+        if weights := Source.named_by(settings, "model_name_or_path"):
+            config.vocab_size = max(config.vocab_size, stored_vocabulary(weights))
     if len(tokenizer) > config.vocab_size:
         log.info("The vocabulary grows from %d to %d tokens.", config.vocab_size, len(tokenizer))
         config.vocab_size = len(tokenizer)
@@ -66,9 +73,7 @@ def load_config(
 
 def stored_config(settings: ModelSettings) -> PreTrainedConfig:
     source = Source.named_by(settings, "config_name", "model_name_or_path")
-    kind = (settings.model_type or "").lower()
-    spellings = [kind, kind.replace("-", "_"), kind.replace("-", ""), kind.replace("_", "-")]
-    kind = next((name for name in spellings if name in CONFIG_MAPPING), kind)
+    kind = architecture_name(settings.model_type)
     if source is None:
         if kind not in CONFIG_MAPPING:
             close = difflib.get_close_matches(kind, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, n=1)
@@ -104,6 +109,8 @@ def _follow_tokenizer(
     keys = {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
     if task_of(config) != "clm":
         keys["pad_token_id"] = tokenizer.pad_token_id
+    else:
+        keys["eos_token_id"] = end_id(tokenizer)
     if settings.config_name is None:
         keys["vocab_size"] = len(tokenizer)
     for key, value in keys.items():
@@ -124,6 +131,12 @@ def check_shape(config: PreTrainedConfig) -> None:
         raise UserError(
             f"{flags}: a width of {config.hidden_size} does not divide among "
             f"{config.num_attention_heads} heads. Set {heads} to a divisor of it."
+        )
+    groups = getattr(config, "num_key_value_heads", None)
+    if isinstance(groups, int) and (groups < 1 or config.num_attention_heads % groups):
+        raise UserError(
+            f"{flags}: {config.num_attention_heads} heads cannot share {groups} keys. Set "
+            "num_key_value_heads to a divisor of num_attention_heads."
         )
 
 

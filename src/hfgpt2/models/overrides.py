@@ -2,11 +2,13 @@
 
 import difflib
 import json
+from itertools import cycle, islice
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings.limits import check_nesting, too_deep
 
 _WORDS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n": False}
 
@@ -30,11 +32,25 @@ def apply_overrides(config: PreTrainedConfig, overrides: dict[str, str]) -> PreT
         if "num_layers" in changed and "attention_types" not in changed:
             pattern, count = config.attention_layers, values["num_layers"]
             values["attention_types"] = [[[pattern[i % len(pattern)] for i in range(count)], 1]]
+    else:
+        _fit_layer_lists(config, values, changed)
     try:
         return type(config).from_dict(values)
     except Exception as error:  # Each config class validates with errors of its own.
         cause = " ".join(str(error).split())
         raise UserError(f"--config_overrides: {cause.rstrip('.')}. Correct that value.") from error
+
+
+def _fit_layer_lists(config: PreTrainedConfig, values: dict[str, Any], given: set[str]) -> None:
+    """Such as Qwen's layer_types, which has an entry for each layer. Its pattern repeats."""
+    key = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    before, count = getattr(config, key, None), values.get(key)
+    if key not in given or not isinstance(count, int):
+        return
+    for name, pattern in values.items():
+        is_per_layer = "layer" in name and isinstance(pattern, list) and len(pattern) == before
+        if is_per_layer and name not in given:
+            values[name] = list(islice(cycle(pattern), max(count, 0)))
 
 
 def _parse(key: str, text: str, old: Any) -> Any:
@@ -45,7 +61,11 @@ def _parse(key: str, text: str, old: Any) -> Any:
         return None
     if isinstance(old, str):
         return text
-    value = _literal(text)
+    try:
+        value = _literal(text)
+    except RecursionError:
+        raise too_deep(f"--config_overrides {key}") from None
+    check_nesting(value, f"--config_overrides {key}")
     if isinstance(old, bool):
         if value not in (True, False):
             raise refuse("true or false")

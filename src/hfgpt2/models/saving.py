@@ -11,8 +11,10 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 
 from hfgpt2.compat.rust_errors import os_errors
 from hfgpt2.errors import UserError
+from hfgpt2.models.end_tokens import with_end_token
 from hfgpt2.models.heads import set_task, task_of
 from hfgpt2.models.sources import quiet
+from hfgpt2.models.weight_files import unwrapped
 from hfgpt2.storage import atomic, shards
 from hfgpt2.storage.replacing import move_in
 
@@ -38,6 +40,7 @@ def save_model(
         shards.write_shards(staged, "model", _converted(tensors, dtype))
         _write_config(staged, config, dtype, keep_architecture)
         if generation_config is not None:
+            generation_config = with_end_token(generation_config, config, tokenizer)
             # Its save_pretrained refuses sampling values that many published models carry.
             generation_config.to_json_file(staged / "generation_config.json")
         with os_errors(folder):
@@ -53,7 +56,7 @@ def _converted(
         result = tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
         if dtype == torch.float16 and (result.isinf() & tensor.isfinite()).any():
             raise UserError(f"--dtype float16: {name} has values too large for it. Use bfloat16.")
-        yield name, result
+        yield unwrapped(name), result
 
 
 def _write_config(

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
 from hfgpt2.errors import UserError
+from hfgpt2.models.adapters import stored_vocabulary
+from hfgpt2.models.configs import stored_config
 from hfgpt2.models.loading import empty_model, fill, weight_stream, weights_for
 from hfgpt2.models.sources import Source
-from hfgpt2.models.tokenizers import load_tokenizer
-from hfgpt2.models.weight_files import held
+from hfgpt2.models.tokenizers import load_tokenizer, warn_of_foreign_tokenizer
+from hfgpt2.models.weight_files import held, unwrapped
 from hfgpt2.models.weight_fitting import by_model_names, fitted
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks, joined
@@ -64,13 +66,17 @@ def find_served(settings: ModelSettings) -> Served:
         settings = replace(settings, model_name_or_path=str(stored.folder))
     source = Source.named_by(settings, "model_name_or_path")
     assert source is not None
-    config = (Source.named_by(settings, "config_name") or source).load(AutoConfig, "config")
-    tokenizer = load_tokenizer(settings)
+    config, tokenizer = stored_config(settings), load_tokenizer(settings)
+    if source.adapter_options is not None:
+        # As in training, the tokens that come with an adapter may have no stored rows.
+        own = 0 if settings.tokenizer_name else len(tokenizer)
+        config.vocab_size = max(config.vocab_size, stored_vocabulary(source), own)
     if len(tokenizer) > (vocabulary := config.get_text_config().vocab_size):
         raise UserError(
             f"{source}: the tokenizer has {len(tokenizer):,} tokens and the model only "
             f"{vocabulary:,}. Name the one that it was trained with in --tokenizer_name."
         )
+    warn_of_foreign_tokenizer(settings, tokenizer)
     return Served(source, config, tokenizer, stored)
 
 
@@ -98,8 +104,7 @@ def _weights(served: Served, empty: PreTrainedModel, auto_class: Any) -> Named:
     source, config = served.source, served.config
     if not (served.stored and served.stored.zero_tag):
         return weight_stream(source.settings, config, auto_class=auto_class, new_head=False)
-    # torch.compile's wrapper adds to the names.
-    tensors = {name.replace("_orig_mod.", ""): value for name, value in served.stored.weights()}
+    tensors = {unwrapped(name): value for name, value in served.stored.weights()}
     named = by_model_names(held(tensors), empty, source)
     return weights_for(empty, fitted(named, empty, config, source, new_head=False))
 

@@ -15,9 +15,17 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging as library_logging
 
 from hfgpt2.errors import RunError, UserError
+from hfgpt2.models.config_files import class_for, lacks_type
 from hfgpt2.models.heads import set_task
 from hfgpt2.settings.model import ModelSettings, config_source, full_name
+from hfgpt2.settings.stand_ins import refuse_stand_in
 from hfgpt2.storage.stored import ADAPTED_MODEL_CONFIG, ADAPTER_CONFIG
+
+_FILES_OF_PARTS = {
+    "config": ("config.json",),
+    "tokenizer": ("*tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json"),
+    "weights": ("model*.safetensors*", "pytorch_model*"),
+}
 
 
 @contextmanager
@@ -67,7 +75,21 @@ class Source:
             is_bare = auto_class is AutoConfig and isinstance(error.__cause__, ValueError)
             if is_bare and not Path(self.name).exists() and self.adapter_options:
                 return self._adapted_config(options)
+            if is_bare and (file := self._config_file()) and lacks_type(file):
+                stock = class_for(file, self.settings.model_type, str(self))
+                return self._load(str(file), stock, what, options)
+            self.refuse_stand_ins(what)
             raise
+
+    def _config_file(self) -> Path | None:
+        return Path(self.name) if Path(self.name).is_file() else self.file("config.json")
+
+    def refuse_stand_ins(self, what: str) -> None:
+        """For a part that failed to load. A clone may well leave out the files that are unused."""
+        refuse_stand_in(Path(self.name))
+        for file in sorted(Path(self.name).glob("*")):
+            if any(map(file.match, _FILES_OF_PARTS.get(what, ()))):
+                refuse_stand_in(file)
 
     def file(self, name: str) -> Path | None:
         """One of its files, downloaded if need be; None if there is none to be had."""

@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 from hfgpt2.errors import UserError
 from hfgpt2.models.sources import Source
+from hfgpt2.settings.stand_ins import refuse_stand_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,8 @@ def list_tensors(source: Source, *file_names: str) -> Stored | None:
     or none that can be read in parts."""
     for name in file_names:
         if paths := _shards(source, name):
+            for path in paths:
+                refuse_stand_in(path)
             with source.reading("weights"):
                 if name.endswith(".safetensors"):
                     shapes, read = _safetensors_shapes, _read_safetensors
@@ -37,11 +40,16 @@ def list_tensors(source: Source, *file_names: str) -> Stored | None:
                 else:
                     return None
                 return {
-                    key: StoredTensor(shape, partial(_read, source, read, path, key))
+                    unwrapped(key): StoredTensor(shape, partial(_read, source, read, path, key))
                     for path in paths
                     for key, shape in shapes(path).items()
                 }
     return None
+
+
+def unwrapped(name: str) -> str:
+    """Without what torch.compile and DistributedDataParallel add to a weight's name."""
+    return name.replace("_orig_mod.", "").removeprefix("module.")
 
 
 def held(tensors: dict[str, torch.Tensor]) -> Stored:
@@ -56,11 +64,13 @@ def _shards(source: Source, name: str) -> list[Path]:
         return [single]
     if not (index := source.file(f"{name}.index.json")):
         return []
+    refuse_stand_in(index)
     with source.reading("weights"):
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     paths = []
     for shard in names:
         if not (path := source.file(shard)):
+            refuse_stand_in(Path(source.name, shard))
             raise UserError(f"{source}: cannot get its file {shard}. Copy or download it again.")
         paths.append(path)
     return paths

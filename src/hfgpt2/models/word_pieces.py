@@ -7,6 +7,7 @@ from pathlib import Path
 from transformers import BertTokenizer
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings.stand_ins import refuse_stand_in
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ def find_vocabulary(path: Path) -> Path | None:
 
 def vocabulary_tokenizer(file: Path) -> BertTokenizer:
     """A token a line, whose number is its id."""
+    refuse_stand_in(file)
     if file.stat().st_size > _MOST_BYTES:
         raise UserError(f"{file}: it is too large for a vocabulary. Name a BERT vocab.txt.")
     try:
