@@ -80,7 +80,8 @@ def test_the_classifier_learns_and_its_best_epoch_is_kept(chain):
         out, out / f"checkpoint-{20 * (accuracies.index(max(accuracies)) + 1)}"
     )
     assert "macro F1" in chain.done.stdout and "so so" in chain.done.stdout
-    assert re.findall(r"note: (\w+)", chain.done.stderr) in ([], ["precision"])
+    notes = re.findall(r"note: (.*)", chain.done.stderr)
+    assert [note for note in notes if not re.match("precision|.* rows also stand in", note)] == []
     assert "pipeline_tag: text-classification" in (out / "README.md").read_text()
     assert "pipeline_tag: fill-mask" in (chain.folder / "bert" / "README.md").read_text()
 

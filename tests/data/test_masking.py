@@ -105,9 +105,10 @@ def test_real_chinese_reviews_lose_nothing(tmp_path, caplog):
     reviews = tiny.shared_file("chnsenticorp/dev.tsv")
     characters = sorted(set(reviews.read_text(encoding="utf-8").lower()) - set(" \t\n"))
     vocabulary = [*tasks.VOCABULARY[:5], *characters, *(f"##{c}" for c in characters)]
-    for pieces, is_lossy in ((vocabulary, False), (tasks.VOCABULARY, True)):
-        inputs_for(tmp_path, pieces, reviews)
-        assert ("tokens are [UNK]" in caplog.text) == is_lossy
+    inputs_for(tmp_path, vocabulary, reviews)
+    assert "[UNK]" not in caplog.text and "does not know" not in caplog.text
+    with pytest.raises(UserError, match=r"does not know, 9\d% of the letters"):
+        inputs_for(tmp_path, tasks.VOCABULARY, reviews)
 
 
 def test_a_tokenizer_with_no_mask_is_refused(tokenizer):

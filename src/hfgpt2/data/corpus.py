@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from hfgpt2.data.blocks import Blocks, Concatenated, Rows
 from hfgpt2.data.cache import Cache, digest
 from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.inspection import inspect_sources
 from hfgpt2.data.order import IndexedData, TrainData
+from hfgpt2.data.overlap import warn_of_shared_tokens
 from hfgpt2.data.packing import pack_cached, pack_in_memory
 from hfgpt2.data.sources import TOKEN_KINDS
 from hfgpt2.data.splits import (
@@ -37,6 +41,7 @@ class Corpus:
     fingerprint: str  # of the training blocks
     description: dict[str, Any]  # safe to publish
     test: Blocks | None = None
+    first_example: str = ""  # decoded from its tokens
 
 
 def load_corpus(
@@ -51,6 +56,7 @@ def load_corpus(
     cache_dir: str | None,
     token: str | None,
     reserved_tokens: int = 0,
+    pretrained: bool = False,
 ) -> Corpus:
     """Every rank calls this; one tokenizes while the others wait. The seed does not choose the
     held-out part, so that runs with different seeds can be compared. Blocks leave room for
@@ -78,7 +84,12 @@ def load_corpus(
 
     encoder = Encoder(tokenizer)
     load = partial(
-        load_split, settings=settings, encoder=encoder, vocab_size=vocab_size, cache=cache
+        load_split,
+        settings=settings,
+        encoder=encoder,
+        vocab_size=vocab_size,
+        cache=cache,
+        pretrained=pretrained,
     )
     validation = load(validation_files) if need_validation and validation_files else None
     description: dict[str, Any] = {
@@ -98,12 +109,14 @@ def load_corpus(
         return blocks
 
     train: TrainData | None = None
-    content = ""
+    content = first_example = ""
     if streams and (need_train or holds_out):
         cut: Any = partial(Concatenated, block_size=length)
         if settings.packing == "isolated":
             cut = partial(pack_in_memory, block_size=length, end_id=encoder.end_id)
         train = stream = Stream(train_files, settings, encoder, cut)
+        for text in inspect_sources(train_files, settings, encoder, may_download=True)[:1]:
+            first_example = encoder.decode(encoder.reference(text)[:length])
         validation = stream.hold_out() if holds_out else validation
         content = text_fingerprint(train_files, settings, cache, stream.start)
         megabytes = sum(file.size for file in train_files) / 1e6
@@ -115,7 +128,10 @@ def load_corpus(
         if holds_out:
             split, validation = hold_out(split, settings, encoder.end_id)
         if need_train:
-            train = IndexedData(blocks_of("train", split, settings.max_train_samples))
+            blocks = blocks_of("train", split, settings.max_train_samples)
+            train, first_example = IndexedData(blocks), encoder.decode(np.concatenate(blocks[0]))
+        if need_train and validation:
+            warn_of_shared_tokens(split.tokens, validation.tokens, encoder.end_id)
         content = split.fingerprint
     vocabulary = encoder.vocabulary_fingerprint(encoder.size)
     return Corpus(
@@ -124,6 +140,7 @@ def load_corpus(
         block_size,
         digest(content, vocabulary, block_size, settings.packing, settings.max_train_samples),
         description,
+        first_example=first_example,
     )
 
 

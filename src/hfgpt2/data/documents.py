@@ -6,10 +6,13 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import BinaryIO, TextIO
 
+import numpy as np
+
+from hfgpt2.data.arrow_files import read_arrow
 from hfgpt2.data.encoder import Encoder, Piece
 from hfgpt2.data.json_files import read_json
 from hfgpt2.data.sources import Source
-from hfgpt2.data.tables import read_arrow, read_csv
+from hfgpt2.data.tables import read_csv
 from hfgpt2.data.text_files import Fragment, Tally, decoded, read_fasta, read_text, reading_text
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
@@ -47,7 +50,8 @@ class Reader:
     def _read(self, source: Source) -> Iterator[Fragment]:
         name, column = source.name, self.settings.text_column
         if source.kind == "csv":
-            cells = read_csv(lambda: self._text(source), name, column, self.tally)
+            streamed = self.settings.streaming
+            cells = read_csv(lambda: self._text(source), name, column, self.tally, streamed)
             yield from ((cell, True) for cell in cells)
         elif source.kind in ("parquet", "arrow"):
             with source.open() as self._raw:
@@ -65,8 +69,11 @@ class Reader:
     @contextmanager
     def _text(self, source: Source) -> Iterator[TextIO]:
         with source.open() as raw, decoded(raw, source, self.settings.encoding) as text:
-            self._raw = raw
-            yield text
+            outer, self._raw = self._raw, raw  # a TSV is read ahead while it is open
+            try:
+                yield text
+            finally:
+                self._raw = outer
 
     def require_end(self, source: Source) -> str:
         if self.end_of_text is None:
@@ -127,9 +134,30 @@ def read_pieces(
 
 
 def _without_end(text: str, end_of_text: str) -> str:
-    while text.rstrip().endswith(end_of_text):
-        text = text[: text.rindex(end_of_text)]
-    return text
+    stop = len(text)
+    while (at := text.rfind(end_of_text, 0, stop)) >= 0:
+        if text[at + len(end_of_text) : stop].strip():
+            break
+        stop = at
+    return text[:stop]
+
+
+def encode_long(encoder: Encoder, text: str) -> np.ndarray:
+    """As `encoder.reference`, which needs 200 times a text's size, but a piece at a time."""
+    runs, start, overlap, limit = [], 0, "", PIECE_CHARACTERS
+
+    def add(stop: int) -> None:
+        skip = len(encoder.reference(overlap)) if overlap else 0
+        runs.append(np.array(encoder.reference(overlap + text[start:stop])[skip:], np.int32))
+
+    while len(text) - start >= limit + 2 * encoder.reach:
+        if cut := _find_cut(encoder, overlap, text[start : start + limit + 2 * encoder.reach]):
+            add(start + cut[0])
+            start, overlap, limit = start + cut[0], cut[1], PIECE_CHARACTERS
+        else:
+            limit *= 2
+    add(len(text))
+    return np.concatenate(runs)
 
 
 def _find_cut(encoder: Encoder, overlap: str, text: str) -> tuple[int, str] | None:

@@ -83,6 +83,19 @@ class Encoder:
         """How many characters on each side of a place can bear on the tokens there."""
         return max(256, 4 * max(map(len, self.vocabulary)))
 
+    @property
+    def added_texts(self) -> list[str]:
+        return list(self._tokenizer.get_added_vocab())
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        """As the model sees them, special tokens included."""
+        return self._tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
+
+    def decode_known(self, ids: Sequence[int]) -> str:
+        """Without the unknown token, which not every tokenizer declares as such."""
+        unknown = {self._tokenizer.unk_token_id, *map(self.vocabulary.get, ("<unk>", "[UNK]"))}
+        return self.decode([id_ for id_ in ids if id_ not in unknown])
+
     def token_starts(self, text: str) -> Sequence[int]:
         """Where the tokens begin or, if the tokenizer cannot tell, might."""
         if self._backend is None:

@@ -1,8 +1,8 @@
 """Tokenized rows to classify, and their batches."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 
@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from hfgpt2.data.blocks import Block, Blocks, MicroBatch
-from hfgpt2.data.encoder import warn_of_unknown_tokens
+from hfgpt2.data.encoder import Encoder, warn_of_unknown_tokens
+from hfgpt2.data.inspection import require_text_kept
+from hfgpt2.data.long_texts import clipped
 from hfgpt2.data.order import BatchPlan, IndexedData, Step, permutation, split
 from hfgpt2.data.records import Record
 from hfgpt2.errors import UserError
@@ -19,6 +21,8 @@ from hfgpt2.kernels.loss import IGNORED
 logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 1024
+_CHARACTERS_AT_ONCE = 1 << 19
+_SAMPLED_ROWS, _SAMPLED_LENGTH = 64, 512
 _MOST_BATCHES_SORTED_TOGETHER = 50
 
 
@@ -71,8 +75,15 @@ def encode_records(
         raise UserError(f"--block_size {block_size} leaves no room for text. Give {least} or more.")
     rows: list[Block] = []
     cut = 0
-    for start in range(0, len(records), _ROWS_AT_ONCE):
-        some = records[start : start + _ROWS_AT_ONCE]
+    encoder = Encoder(tokenizer)
+    spread = records[:: -(-len(records) // _SAMPLED_ROWS)]
+    sample = [
+        f"{row.text[:_SAMPLED_LENGTH]} {(row.pair or '')[:_SAMPLED_LENGTH]}" for row in spread
+    ]
+    require_text_kept(name, sample, encoder, may_refuse=labels is not None)
+    keeps_end = tokenizer.truncation_side == "left"
+    clip = partial(clipped, tokens=block_size, encode=encoder.reference, end=keeps_end)
+    for some in _in_groups(records, clip):
         texts = [[record.text for record in some]]
         if is_pair:
             texts.append([record.pair or "" for record in some])
@@ -98,6 +109,20 @@ def encode_records(
     )
     warn_of_unknown_tokens(name, [ids for ids, *_ in rows[:_ROWS_AT_ONCE]], tokenizer)
     return examples
+
+
+def _in_groups(records: Sequence[Record], clip: Callable[[str], str]) -> Iterator[list[Record]]:
+    """Small enough to tokenize at once, and without the text that would be cut off anyway."""
+    group, size = [], 0
+    for record in records:
+        text, pair = clip(record.text), record.pair and clip(record.pair)
+        group.append(record._replace(text=text, pair=pair))
+        size += len(text) + len(pair or "")
+        if len(group) == _ROWS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 class ExampleData(IndexedData):

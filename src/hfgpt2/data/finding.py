@@ -1,6 +1,5 @@
 """The files that a flag names: paths, globs, folders and pipes."""
 
-import glob
 import json
 import logging
 import re
@@ -13,14 +12,19 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO
 
+import xxhash
+
 from hfgpt2.data.cache import Cache, beside, digest, has_several_ranks, writing_whole
+from hfgpt2.data.folders import matches, walk
 from hfgpt2.data.sources import SIDECAR, Source, classify, local_source
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.paths import user_path
+from hfgpt2.settings.stand_ins import refuse_stand_in
 
 logger = logging.getLogger(__name__)
 
 _NAMED_FILES = 5
+_COMPARED_BYTES = 1 << 16
 _EVALUATION_NAME = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])", re.I)
 
 # Pipes can be read only once, so their copies live as long as the process.
@@ -69,6 +73,32 @@ def warn_of_repeats(train: Sequence[Source], validation: Sequence[Source]) -> No
             logger.warning("%s is in both the training and the validation data.", place)
         if count > 1:
             logger.warning("%s is in the training data %d times.", place, count)
+    _warn_of_copies(train, validation)
+
+
+def _warn_of_copies(train: Sequence[Source], validation: Sequence[Source]) -> None:
+    """By their size and both ends, which is quick for any file."""
+    sizes = Counter(source.size for source in (*train, *validation))
+    first: dict[tuple[int, str], Source] = {}
+    copies = []
+    for source in (*train, *validation):
+        if source.size and sizes[source.size] > 1:
+            original = first.setdefault((source.size, _ends_digest(source)), source)
+            if _place(original) != _place(source):
+                copies.append((source.name, original.name))
+    if copies:
+        logger.warning(
+            "files that seem to repeat another: %d, such as %s, a copy of %s. Text that is both "
+            "trained on and scored makes a model look better than it is.",
+            *(len(copies), *copies[-1]),
+        )
+
+
+def _ends_digest(source: Source) -> str:
+    with source.open() as file:
+        start = file.read(_COMPARED_BYTES)
+        file.seek(max(source.size - _COMPARED_BYTES, len(start)))
+        return xxhash.xxh3_128_hexdigest(start + file.read())
 
 
 def _place(source: Source) -> Path:
@@ -87,10 +117,11 @@ def _list(flag: str, name: str, files: Sequence[str]) -> None:
 
 
 def _expand(flag: str, path: Path, input_format: str, cache: Cache) -> list[Path]:
-    matches = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    if path.is_symlink():
+        refuse_stand_in(path)
     files: set[Path] = set()
     unknown: set[Path] = set()
-    for match in matches:
+    for match in [path] if path.is_dir() else matches(path):
         for file in folder_files(match, cache) if match.is_dir() else [match]:
             is_known = file is match or input_format != "auto" or classify(file.name)[0]
             (files if is_known else unknown).add(file)
@@ -111,8 +142,12 @@ def _expand(flag: str, path: Path, input_format: str, cache: Cache) -> list[Path
 
 def folder_files(folder: Path, cache: Cache) -> list[Path]:
     """At any depth, without hidden files and the cache."""
-    paths = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207
-    return [path for path in paths if path.is_file() and not _is_cached(path, cache)]
+    paths = [path for _, files in walk(folder) for path in files if not _is_cached(path, cache)]
+    for path in paths:
+        # With no ending, it may have led to a folder.
+        if not path.exists() and (classify(path.name)[0] or not path.suffix):
+            refuse_stand_in(path)
+    return [path for path in paths if path.is_file() or not path.exists()]
 
 
 def _is_cached(file: Path, cache: Cache) -> bool:

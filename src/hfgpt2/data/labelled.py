@@ -12,6 +12,7 @@ from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.examples import ExampleData, Examples, encode_records
 from hfgpt2.data.finding import find_sources
 from hfgpt2.data.labels import find_labels, label_ids, label_of, listed
+from hfgpt2.data.overlap import warn_of_shared_rows
 from hfgpt2.data.records import Columns, Record, Unlabelled, read_records
 from hfgpt2.data.sources import Source
 from hfgpt2.data.splits import describe_source, find_all_sources, held_out_size
@@ -86,6 +87,8 @@ def read_labelled(
             f"--{with_pairs}_file holds pairs of texts, and another file single texts. Give files "
             "with the same columns."
         )
+    for name in ("validation", "test"):
+        warn_of_shared_rows(name, parts.get("train", []), parts.get(name, []))
     logger.info("Labels: %s.", listed(labels))
     source = describe_source(settings, train_files or validation_files)
     return Labelled(parts, labels, source | {"held_out": holds_out, "labels": len(labels)})
@@ -114,6 +117,7 @@ def labelled_corpus(
         digest(train and _digest(train), data.labels),
         description | {"train_blocks": description.get("train_rows")},
         parts.get("test"),
+        tokenizer.decode(train[0][0].tolist(), clean_up_tokenization_spaces=False) if train else "",
     )
 
 

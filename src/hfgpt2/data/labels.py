@@ -13,22 +13,37 @@ logger = logging.getLogger(__name__)
 
 MOST_LABELS = 2000  # evaluation counts every pair of them
 _LISTED = 10
+_MISSING = ("NaN", "<NA>", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?", re.ASCII)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,]000)+", re.ASCII)
 
 
 def label_of(record: Record) -> str:
-    """On one line, and 1 where a spreadsheet has written 1.0."""
+    """On one line, and 1 where a spreadsheet has written 1.0. But 1,000 may be a thousand."""
     label = " ".join((record.label or "").split())
     if not label:
         raise UserError(f"{record.place}: the label is empty. Give one, or remove the row.")
+    if label in _MISSING:
+        raise UserError(f"{record.place}: {label} is a missing label. Give one, or remove the row.")
     number = _WHOLE_NUMBER.fullmatch(label)
-    return number[1] if number else label
+    return number[1] if number and not _THOUSANDS.fullmatch(label) else label
+
+
+def _labels_of(records: Sequence[Record]) -> list[str]:
+    """Where every label has three decimals, as in 0.000 and 1.000, none is a thousand."""
+    written = {(record.label or "").strip() for record in records}
+    has_decimals = all(re.fullmatch(r"[-+]?\d+\.000", label) for label in written) or (
+        "0,000" in written and all(re.fullmatch(r"[-+]?\d+,000", label) for label in written)
+    )
+    labels = list(map(label_of, records))
+    return [re.sub("[.,]000", "", label) for label in labels] if has_decimals else labels
 
 
 def find_labels(records: Sequence[Record], known: Sequence[str] = ()) -> list[str]:
     """Sorted, numbers by value. A classifier keeps its `known` labels if they include these."""
-    counts = Counter(map(label_of, records))
-    places = {label_of(record): record.place for record in reversed(records)}
+    own = _labels_of(records)
+    counts = Counter(own)
+    places = {label: row.place for label, row in zip(own[::-1], records[::-1], strict=True)}
     spellings: dict[str, str] = {}
     for label in counts:
         if (earlier := spellings.setdefault(_loosely(label), label)) != label:
@@ -63,9 +78,8 @@ def label_ids(records: Sequence[Record], labels: Sequence[str]) -> list[int]:
     exact = {label: at for at, label in enumerate(labels)}
     loose = {_loosely(label): at for label, at in exact.items()}
     ids = []
-    for record in records:
-        label = label_of(record)
-        if (found := exact.get(label, loose.get(_loosely(label)))) is None:
+    for record, label in zip(records, _labels_of(records), strict=True):
+        if (found := exact.get(label_of(record), loose.get(_loosely(label)))) is None:
             raise UserError(
                 f"{record.place}: the label {label[:40]!r} was not seen in training, where the "
                 f"labels are {listed(labels)}. Correct it, or remove the row."
@@ -80,9 +94,11 @@ def listed(labels: Sequence[str]) -> str:
 
 
 def _loosely(label: str) -> str:
+    if _THOUSANDS.fullmatch(label):
+        return re.sub("[.,]", "", label)
     return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
 
 def _numbers_first(label: str) -> tuple[bool, int, str]:
-    is_number = bool(_WHOLE_NUMBER.fullmatch(label))
-    return not is_number, int(label) if is_number else 0, label.casefold()
+    number = _WHOLE_NUMBER.fullmatch(_loosely(label) if _THOUSANDS.fullmatch(label) else label)
+    return not number, int(number[1]) if number else 0, label.casefold()

@@ -126,9 +126,12 @@ def _local_listing(settings: DataSettings, cache: Cache) -> dict[str, list[Any]]
     folder = user_path(str(settings.dataset_name))
     if not folder.is_dir():
         raise UserError(f"--dataset_name {folder}: this is a file. Give it as --train_file.")
-    if (folder / "train.bin").exists():
+    if settings.dataset_revision:
+        raise UserError(f"--dataset_revision: {folder} is a local folder. Leave the flag out.")
+    present = folder_files(folder, cache)
+    if folder / "train.bin" in present:
         return {
-            name: [path] for name in ("train", "val") if (path := folder / f"{name}.bin").exists()
+            name: [path] for name in ("train", "val") if (path := folder / f"{name}.bin") in present
         }
     if (folder / "state.json").exists():  # Dataset.save_to_disk
         return {"train": _saved_files(folder)}
@@ -146,7 +149,7 @@ def _local_listing(settings: DataSettings, cache: Cache) -> dict[str, list[Any]]
     listed = {Path(file).resolve() for files in splits.values() for file in files}
     others = [
         file
-        for file in folder_files(folder, cache)
+        for file in present
         if classify(file.name)[0] and file.name not in _CARD_FILES and file.resolve() not in listed
     ]
     if others and not settings.dataset_config_name:
@@ -167,7 +170,11 @@ def _data_files(
     from datasets import load_dataset_builder
 
     builder = load_dataset_builder(
-        name, settings.dataset_config_name, cache_dir=str(cache.folder), token=token
+        name,
+        settings.dataset_config_name,
+        cache_dir=str(cache.folder),
+        token=token,
+        revision=settings.dataset_revision,
     )
     if not builder.config.data_files:
         raise ConnectionError("its files cannot be listed")
@@ -188,7 +195,8 @@ def _hub_listing(
         details = {"size": info["size"], "blob": info["blob_id"]}
         return {"path": place.path_in_repo, "revision": place.revision, **details}
 
-    with cache.entry(f"listing-{digest(repo, settings.dataset_config_name)}.json") as memo:
+    listed = f"{repo}@{settings.dataset_revision}" if settings.dataset_revision else repo
+    with cache.entry(f"listing-{digest(listed, settings.dataset_config_name)}.json") as memo:
         try:
             splits = _data_files(repo, settings, cache, token)
             write_json(memo, {name: list(map(describe, urls)) for name, urls in splits.items()})

@@ -11,6 +11,8 @@ import numpy as np
 
 from hfgpt2.data.cache import Cache, beside, digest, require_space, write_json, writing
 from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.inspection import inspect_sources, show_example
+from hfgpt2.data.overlap import warn_of_shared_tokens
 from hfgpt2.data.sources import SIDECAR, Source
 from hfgpt2.data.splits import Split, describe_source, find_all_sources, hold_out, load_split
 from hfgpt2.data.token_files import SIDECAR_VERSION, read_sidecar
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 NAMES = ("train.bin", "val.bin")
 _WORK = ".preparing"
 _LISTED_FILES = 100
+_SHOWN_TOKENS = 256
 
 
 def prepare(
@@ -58,6 +61,7 @@ def prepare(
                 "--output_dir, or add --overwrite_output_dir."
             )
         if _is_done(folder, key) and cache.is_fresh(beside(folder / "train.bin", SIDECAR)):
+            inspect_sources(train_files, settings, encoder, may_download=False)
             logger.info("%s is prepared already.", folder)
         else:
             # The tokens grow inside the folder and are then renamed, so they are stored once.
@@ -105,12 +109,17 @@ def _load(
     encoder: Encoder,
     work: Cache,
 ) -> dict[str, Split]:
-    splits = {}
-    if validation_files:
-        splits["val.bin"] = load_split(validation_files, settings, encoder, encoder.size, work)
-    train = load_split(train_files, settings, encoder, encoder.size, work)
+    def load(files: Sequence[Source]) -> Split:
+        # The sidecar vouches for the tokenizer, so the ids must suit a pretrained model.
+        return load_split(files, settings, encoder, encoder.size, work, pretrained=True)
+
+    splits = {"val.bin": load(validation_files)} if validation_files else {}
+    train = load(train_files)
     if not validation_files and settings.validation_split_percentage != 0:
         train, splits["val.bin"] = hold_out(train, settings, encoder.end_id)
+    if "val.bin" in splits:
+        warn_of_shared_tokens(train.tokens, splits["val.bin"].tokens, encoder.end_id)
+    show_example(encoder.decode(train.tokens.read(0, _SHOWN_TOKENS)))
     return splits | {"train.bin": train}
 
 

@@ -2,19 +2,36 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple, TextIO
 
+from hfgpt2.data.arrow_files import ArrowTable
+from hfgpt2.data.columns import (
+    SAMPLE_ROWS,
+    choose_column,
+    is_blank,
+    is_prose,
+    joined_text,
+    matching,
+    nested_paths,
+    refuse_other_text,
+    steps_of,
+    values_at,
+)
 from hfgpt2.data.json_files import json_rows, whole_characters
 from hfgpt2.data.sources import Source
-from hfgpt2.data.tables import SAMPLE_ROWS, choose_column, csv_rows, is_prose, matching
-from hfgpt2.data.text_files import Tally, decoded, read_parts, reading_text
+from hfgpt2.data.tables import csv_rows, is_table
+from hfgpt2.data.text_files import Tally, decoded, read_lines, reading_text
 from hfgpt2.errors import UserError
+from hfgpt2.settings.limits import check_row_size
 
 logger = logging.getLogger(__name__)
+
+_MOST_LATER_KEYS = 100
 
 # The header, and each row's number and cells. A blank line has none.
 Table = tuple[list[str], list[tuple[int, list[Any]]]]
@@ -90,16 +107,17 @@ def _read_table(
             yield text
 
     if source.kind in ("parquet", "arrow"):
-        return _arrow_table(source)
+        return _with_paths(_arrow_table(source), columns, source.name)
     if source.kind == "json":
         with reopen() as text:
-            return _json_table(json_rows(text, source.name, columns.text), columns)
+            table = _json_table(json_rows(text, source.name, columns.text), columns)
+        return _with_paths(table, columns, source.name)
     if source.kind not in ("csv", "text"):
         raise UserError(f"{source.name}: this is no table. Give a TSV, CSV or JSONL file.")
     if source.kind == "text" and not labelled:
         with reopen() as text:
-            lines = [line for line in read_parts(text, source.name, lines=True) if line]
-        if lines and not any(columns.texts(lines[0].split(mark)) for mark in "\t,;"):
+            lines = [line for line in read_lines(text, source.name) if line]
+        if lines and not _has_header(lines[:SAMPLE_ROWS], columns):
             return [columns.text or "text"], [(at, [line]) for at, line in enumerate(lines, 1)]
     delimiter, rows = csv_rows(reopen, source.name, columns.is_header, tally)
     _, header = next(rows, (0, []))
@@ -112,29 +130,60 @@ def _read_table(
     return header, body
 
 
+def _has_header(lines: list[str], columns: Columns) -> bool:
+    """In a text file. A sentence may have the word "text" between commas too."""
+    first = next((line for line in lines if line.strip()), "").strip()
+    if columns.texts(first.split("\t")):
+        return True
+    for at, line in enumerate(lines):
+        is_first = line.strip() == first
+        is_bare = is_first and len(first.split()) == 1
+        for mark in "\t,;" if is_first else "\t":
+            if columns.texts(line.split(mark)) and (is_bare or is_table(lines[at:], mark)):
+                return True
+    return False
+
+
 def _json_table(rows: Iterator[tuple[int, Any]], columns: Columns) -> Table:
     objects = [
         (line, row if isinstance(row, dict) else {columns.text or "text": row})
         for line, row in rows
     ]
-    # Every row may have keys of its own, and only these can be wanted.
+    # Every row may have keys of its own, too many to give each a column.
     first = dict.fromkeys(key for _, row in objects[:SAMPLE_ROWS] for key in row)
     later = list(dict.fromkeys(key for _, row in objects for key in row if key not in first))
     wanted = columns.texts(later) + columns.labels(later)
     wanted += matching(later, columns.pair or "text_b")
-    header = [*first, *(later[at] for at in wanted)]
+    for path in filter(None, (columns.text, columns.pair, columns.label)):
+        wanted += matching(later, path.partition(".")[0])
+    header = list(dict.fromkeys([*first, *(later[at] for at in wanted), *later[:_MOST_LATER_KEYS]]))
     return header, [(line, [row.get(key) for key in header]) for line, row in objects]
 
 
 def _arrow_table(source: Source) -> Table:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     with source.open() as raw:
-        is_parquet = source.kind == "parquet"
-        table = pq.ParquetFile(raw).read() if is_parquet else pa.ipc.open_stream(raw).read_all()
-    rows = zip(*(column.to_pylist() for column in table.columns), strict=True)
-    return table.column_names, list(enumerate(map(list, rows), 1))
+        table = ArrowTable(raw, source.kind)
+        return table.schema.names, list(enumerate(map(list, table.rows()), 1))
+
+
+def _with_paths(table: Table, columns: Columns, name: str) -> Table:
+    """With a column for each flag that leads into an object or a list."""
+    header, rows = table
+    for path in filter(None, (columns.text, columns.pair, columns.label)):
+        named = matching(header, path)
+        steps = [header[named[0]]] if named else steps_of(path)
+        if named and not any(isinstance(row[named[0]], list) for _, row in rows):
+            continue
+        found = [values_at(dict(zip(header, row, strict=True)), steps) for _, row in rows]
+        if not any(found):
+            continue
+        at = named[0] if named else len(header)
+        header[at : at + 1] = [path]
+        for count, ((_, row), values) in enumerate(zip(rows, found, strict=True), 1):
+            if path != columns.label:
+                values = [joined_text(values, path, f"{name}, row {count}")]
+            row[at : at + 1] = values if len(values) == 1 else [values or None]
+    return header, rows
 
 
 def _records(
@@ -171,9 +220,11 @@ def _choose_columns(
             return found[0] if found else None
         cause = "several columns are" if found else "no column is"
         error = Unlabelled if flag == "--label_column" and not found else UserError
+        first_rows = (dict(zip(header, row, strict=False)) for _, row in rows[:SAMPLE_ROWS])
+        paths = ", ".join(map(repr, nested_paths(first_rows)[:30]))
         raise error(
-            f"{source.name}: {cause} named {name!r}. Its columns are {listed}. Pick one with "
-            f"{flag}, or add a header."
+            f"{source.name}: {cause} named {name!r}. Its columns are {listed}"
+            f"{paths and f', with nested text at {paths}'}. Pick one with {flag}, or add a header."
         )
 
     labels, pairs = columns.labels(header), matching(header, columns.pair or "text_b")
@@ -186,7 +237,12 @@ def _choose_columns(
         sample = [row for _, row in islice(rows, SAMPLE_ROWS) if row] if may_guess else []
         others = [at for at in range(len(header)) if at not in chain(labels, pairs)]
         with_prose = [at for at in others if any(is_prose(row[at]) for row in sample)]
-        text = choose_column(source.name, header, with_prose, None, tally)
+        nested = nested_paths({header[at]: row[at] for at in others} for row in sample)
+        text = choose_column(source.name, header, with_prose, None, tally, nested)
+        unseen = [at for at in others if all(is_blank(row[at]) for row in sample)]
+        for count, row in enumerate((row for _, row in rows if row and unseen), 1):
+            cells = {header[at]: row[at] for at in unseen}
+            refuse_other_text(f"{source.name}, row {count}", header[text], row[text], cells)
     if text == label or (columns.pair and pair in (text, label)):
         raise UserError(f"{source.name}: two flags name the same column. Its columns are {listed}.")
     return text, None if pair == text else pair, label
@@ -197,6 +253,9 @@ def _cell(value: Any, place: str) -> str:
         raise UserError(
             f"{place}: found {str(value)[:40]!r} in place of a text or a label. Give one value."
         )
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
     if not isinstance(value, str):
-        return "" if value is None else json.dumps(value, default=str)
+        return json.dumps(value, default=str)
+    check_row_size(len(value), place)
     return whole_characters(value, place).strip()

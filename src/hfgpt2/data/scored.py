@@ -85,6 +85,7 @@ def _blocks(
         need_validation=True,
         cache_dir=model.cache_dir,
         token=model.token,
+        pretrained=True,
     ).validation
     assert isinstance(blocks, Blocks)
     method = f"blocks of {size:,} tokens with no overlap, each scored after its first token"
@@ -162,6 +163,7 @@ class _Data:
             encoder=encoder,
             vocab_size=self.vocab_size,
             cache=self.cache,
+            pretrained=True,
         )
         if self.validation:
             split = load(self.validation)

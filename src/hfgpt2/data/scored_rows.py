@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hfgpt2.data.documents import Reader
+from hfgpt2.data.documents import Reader, encode_long
 from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.inspection import inspect_sources
+from hfgpt2.data.long_texts import clipped
 from hfgpt2.data.sources import TOKEN_KINDS, Source
 from hfgpt2.data.splits import names_of, no_text, report_findings
 from hfgpt2.data.tokens import Tokens
@@ -56,6 +58,7 @@ class Rows:
 
     def count(self) -> int:
         """Read them all once, so that a broken row shows before the long work."""
+        inspect_sources(self._sources, self._settings, self._encoder, may_download=True)
         count = empty = 0
         for row in self:
             count, empty = row.number, empty + (not row.text)
@@ -69,7 +72,7 @@ class Rows:
 
     def documents(self) -> Iterator[Document]:
         for number, _, text in self:
-            ids = np.array(self._encoder.reference(text), np.int64)
+            ids = encode_long(self._encoder, text)
             yield Document(number, text[:SHOWN_CHARACTERS], Tokens([ids]))
 
 
@@ -93,7 +96,7 @@ def _last_word(row: Row, encoder: Encoder, size: int) -> Window:
     """Split and tokenized as lm-evaluation-harness does, whose figures are the published ones."""
     if not row.text:
         return Window(np.zeros(1, np.int64), 1, row.number)
-    text = row.text.rstrip()
+    text = clipped(row.text.rstrip(), size, encoder.reference, end=True)
     context = encoder.reference(text.rpartition(" ")[0].rstrip())
     word = encoder.reference(text)[len(context) :]
     if not context or not word:
@@ -107,4 +110,4 @@ def _last_word(row: Row, encoder: Encoder, size: int) -> Window:
             "Remove that row, or raise --block_size."
         )
     ids = np.array(encoder.begin_ids + context + word, np.int64)
-    return Window(ids, len(ids) - len(word), row.number, text[:SHOWN_CHARACTERS])
+    return Window(ids, len(ids) - len(word), row.number, row.text.rstrip()[:SHOWN_CHARACTERS])

@@ -7,16 +7,18 @@ import json
 import logging
 import lzma
 import os
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from hfgpt2.data.cache import Cache, digest, file_digest, write_json
-from hfgpt2.errors import UserError
+from hfgpt2.errors import RunError, UserError
+from hfgpt2.settings.stand_ins import refuse_stand_in
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +34,16 @@ _ENDINGS = {
     "npy": ".npy",
 }
 KINDS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings.split()}
-TOKEN_KINDS = ("bin", "map", "npy")
+# In a folder these mostly repeat the files beside them, so they are read only where named.
+_NAMED_KINDS = {".npz": "npz", ".feather": "arrow"}
+TOKEN_KINDS = ("bin", "map", "npy", "npz")
 SIDECAR = ".json"  # train.bin.json describes train.bin
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _ARCHIVES = (".zip", ".tgz", ".7z", ".rar")
 _OFFICE_FILES = (".xlsx", ".xls", ".ods", ".docx", ".doc", ".odt", ".rtf", ".pdf", ".epub")
+_PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 _REHASH_BELOW_BYTES = 64 << 20
-_DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError)
+_DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,16 @@ class Source:
     kind: str
     compression: str
     size: int
+    modified_ns: int | None = field(default=None, kw_only=True, compare=False)
 
     def open(self) -> BinaryIO:
+        """A stream opens it again in each epoch, and it must still be the file that was hashed."""
+        now = Path(self.path).stat()
+        if self.modified_ns and (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):
+            raise RunError(
+                f"{self.name}: it was changed while in use. Put it back as it was, and run the "
+                "same command again."
+            )
         return Path(self.path).open("rb")
 
     @contextmanager
@@ -109,22 +122,30 @@ def local_source(path: Path, input_format: str = "auto", name: str | None = None
         raise UserError(f"{name}: this is an archive. Unpack it, and name the folder.")
     if path.suffix.lower() in _OFFICE_FILES:
         raise UserError(f"{name}: this format cannot be read. Save it as text or CSV.")
+    if path.suffix.lower() in _PICKLES and input_format == "auto":
+        raise UserError(
+            f"{name}: this is a pickle, which is never opened, since it can run code. Save text as "
+            "JSON Lines, or ids with numpy.save."
+        )
     kind, compression = classify(name)
+    kind = kind or _NAMED_KINDS.get(path.suffix.lower())
     if input_format != "auto" and kind not in (*TOKEN_KINDS, "parquet", "arrow"):
         kind = input_format
     try:
+        refuse_stand_in(path, name)
         with path.open("rb") as file:
             kind = kind or _unnamed_kind(name, file, compression)
     except OSError as error:
         raise UserError(f"{name}: {error.strerror}. Make the file readable.") from error
     if compression and kind in ("bin", "map", "parquet", "arrow"):
         raise UserError(f"{name}: this kind is read in place. Decompress it first.")
-    return Source(name, str(path), kind, compression, path.stat().st_size)
+    stat = path.stat()
+    return Source(name, str(path), kind, compression, stat.st_size, modified_ns=stat.st_mtime_ns)
 
 
 def _unnamed_kind(name: str, file: BinaryIO, compression: str) -> str:
     """Text, unless it is plainly JSON Lines, which would otherwise be learned braces and all."""
-    with suppress(*_DAMAGE):  # reading reports it
+    with suppress(*_DAMAGE, RecursionError):  # reading reports it
         if isinstance(json.loads(decompressed(file, compression).readline(16 << 20)), dict):
             logger.info("%s: read as JSON Lines. --input_format text reads it as text.", name)
             return "json"

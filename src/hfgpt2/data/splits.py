@@ -14,7 +14,7 @@ from hfgpt2.data.finding import find_sources, sample_source, warn_of_repeats, wi
 from hfgpt2.data.named_datasets import find_splits, hub_id
 from hfgpt2.data.sources import TOKEN_KINDS, Source
 from hfgpt2.data.text_files import Tally
-from hfgpt2.data.token_files import open_token_file, read_sidecar
+from hfgpt2.data.token_files import check_for_character_ids, open_token_file, read_sidecar
 from hfgpt2.data.tokenizing import tokenize
 from hfgpt2.data.tokens import TokenFile, Tokens
 from hfgpt2.errors import UserError
@@ -92,6 +92,7 @@ def load_split(
     encoder: Encoder,
     vocab_size: int,
     cache: Cache,
+    pretrained: bool = False,
 ) -> Split:
     # Token files are checked at once, before the text's long work.
     opened = {
@@ -99,6 +100,8 @@ def load_split(
         for source in sources
         if source.kind in TOKEN_KINDS
     }
+    for source, token_file in opened.items():
+        check_for_character_ids(token_file, source.name, encoder, pretrained)
     widths = {opened[source].row_length if source in opened else None for source in sources}
     if len(widths) > 1:
         raise UserError(

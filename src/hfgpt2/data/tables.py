@@ -1,56 +1,41 @@
-"""CSV, Parquet and Arrow: a row is a document."""
+"""CSV and TSV: a row is a document."""
 
 import csv
+import logging
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain, islice
-from typing import Any, BinaryIO, TextIO
+from typing import TextIO
 
-from hfgpt2.data.sources import Source
-from hfgpt2.data.text_files import Tally, read_parts
+from hfgpt2.data.columns import (
+    SAMPLE_ROWS,
+    choose_column,
+    is_blank,
+    is_prose,
+    listed,
+    matching,
+    refuse_other_text,
+)
+from hfgpt2.data.quoting import OPENS_QUOTATION, has_quoting
+from hfgpt2.data.text_files import Tally, read_lines
 from hfgpt2.errors import UserError
+from hfgpt2.settings import limits
 
-SAMPLE_ROWS = 50
+__all__ = [
+    *("SAMPLE_ROWS", "choose_column", "csv_rows", "is_prose", "is_table", "matching"),
+    *("read_arrow", "read_csv"),
+]
+
+logger = logging.getLogger(__name__)
+
+LOOKAHEAD_CHARACTERS = 1 << 22
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
-_NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,][-+\d.,:/% eETZ]*")
-_NEEDLESSLY_QUOTED = re.compile(r'(^|\t)"[^",;\t]+"(\t|$)')
+_LONGEST_HEADER = 1 << 16
+_MOST_TITLES = 8
 
-
-def matching(columns: Sequence[str], wanted: str | None) -> list[int]:
-    if not wanted:  # UER-py's text_a is the text, unless it is one of a pair
-        is_pair = matching(columns, "text_b")
-        return matching(columns, "text") or ([] if is_pair else matching(columns, "text_a"))
-    exact = [index for index, name in enumerate(columns) if name == wanted]
-    return exact or [i for i, name in enumerate(columns) if _folded(name) == _folded(wanted)]
-
-
-def _folded(column: str) -> str:
-    return column.strip().casefold().replace(" ", "_").replace("-", "_")
-
-
-def is_prose(cell: Any) -> bool:
-    text = cell.strip() if isinstance(cell, str) else ""
-    return bool(text) and not _NUMBER_OR_DATE.fullmatch(text)
-
-
-def choose_column(
-    name: str, columns: Sequence[str], with_prose: Sequence[int], wanted: str | None, tally: Tally
-) -> int:
-    """The column that is asked for, else the one named text, else the only one with any."""
-    found = matching(columns, wanted)
-    if len(found) == 1:
-        return found[0]
-    if not found and not wanted and len(with_prose) == 1:
-        tally.columns[columns[with_prose[0]]] += 1
-        return with_prose[0]
-    listed = ", ".join(repr(column[:40]) for column in columns[:30])
-    cause = f"no column is named {wanted or 'text'!r}"
-    if found:
-        cause = f"several columns are named {wanted or 'text'!r}"
-    raise UserError(f"{name}: {cause}. Its columns are {listed}. Pick one with --text_column.")
+Row = tuple[int, list[str]]  # with its line
 
 
 def read_csv(
@@ -58,20 +43,28 @@ def read_csv(
     name: str,
     wanted: str | None,
     tally: Tally,
+    streamed: bool = False,
 ) -> Iterator[str]:
-    delimiter, rows = csv_rows(reopen, name, lambda cells: bool(matching(cells, wanted)), tally)
-    table = (row for _, row in rows if row)
-    if (header := next(table, None)) is None:
+    delimiter, rows = csv_rows(
+        reopen, name, lambda cells: bool(matching(cells, wanted)), tally, streamed
+    )
+    table = ((line, row) for line, row in rows if row)
+    if not (header := next(table, (0, []))[1]):
         return
     sample = list(islice(table, SAMPLE_ROWS))
-    with_prose = [i for i in range(len(header)) if any(is_prose(row[i]) for row in sample)]
-    if not wanted and not matching(header, None) and not all(map(_is_column_name, header)):
+    cells = [[row[at] for _, row in sample] for at in range(len(header))]
+    is_named = bool(matching(header, wanted))
+    if not wanted and not is_named and not all(map(_is_column_name, header)):
         raise UserError(
             f"{name}: the first line, {delimiter.join(header)[:60]!r}, is no header. Add one that "
             "names a column text, or pick a column with --text_column."
         )
+    with_prose = [at for at, own in enumerate(cells) if any(map(is_prose, own))]
     column = choose_column(name, header, with_prose, wanted, tally)
-    for row in chain(sample, table):
+    unseen = [at for at, own in enumerate(cells) if not is_named and all(map(is_blank, own))]
+    for line, row in chain(sample, table):
+        if others := {header[at]: row[at] for at in unseen if row[at]}:
+            refuse_other_text(f"{name}, line {line}", header[column], row[column], others)
         yield row[column]
 
 
@@ -80,49 +73,37 @@ def csv_rows(
     name: str,
     is_header: Callable[[list[str]], bool],
     tally: Tally,
-) -> tuple[str, Iterator[tuple[int, list[str]]]]:
-    """The delimiter, and each row from the header on with its line. A blank line has no cells."""
-    csv.field_size_limit(sys.maxsize)  # a book in one cell
+    streamed: bool = False,
+) -> tuple[str, Iterator[Row]]:
+    """The delimiter, and each row from the header on with its line. A blank line has no cells.
+    If it is `streamed`, the file is never read far ahead."""
+    csv.field_size_limit(limits.MOST_ROW_CHARACTERS)
     with reopen() as text:
-        head = list(islice(read_parts(text, name, lines=True), SAMPLE_ROWS))
+        head = [line[:_LONGEST_HEADER] for line in islice(read_lines(text, name), SAMPLE_ROWS)]
     if not "".join(head).strip():
         return _NO_DELIMITER, iter(())
-    above, delimiter = _find_header(head, is_header)
+    above, delimiter = _find_header(head, is_header, name)
     if titles := sum(bool(line.strip(_DELIMITERS + ' "\n')) for line in head[:above]):
         tally.skipped["lines above the header"] += titles
 
     def lines() -> Iterator[str]:
         with reopen() as text:
-            yield from islice(read_parts(text, name, lines=True), above, None)
+            yield from islice(read_lines(text, name), above, None)
 
     is_named_tsv = bool(re.search(r"\.(tsv|txt)(\.\w+)?$", name, re.IGNORECASE))
-    is_tsv = delimiter == "\t" or (delimiter == _NO_DELIMITER and is_named_tsv)
-    return delimiter, _rows(lines(), name, above, delimiter, not is_tsv or _has_quoting(lines))
+    parser = _Parser(name, delimiter, delimiter + " " in head[above], above + 1)
+    if delimiter == "\t" or (delimiter == _NO_DELIMITER and is_named_tsv):
+        return delimiter, _tsv_rows(parser, lines, streamed)
+    return delimiter, parser.rows(lines(), quoted=True)
 
 
-def _has_quoting(lines: Callable[[], Iterator[str]]) -> bool:
-    """Spreadsheets quote the cells of a TSV, while in UER-py's files a quotation mark is text."""
-    try:
-        for _ in csv.reader(lines(), delimiter="\t", strict=True):
-            pass
-    except csv.Error:
-        return False
-    rest = lines()
-    header = next(rest)
-    is_uer, is_raw = bool(matching(header.split("\t"), "text_a")), False
-    if '"' in header or not ("\t" in header or is_uer):
-        return True
-    for line in rest:
-        if "\t" in header and line.strip() and line.count("\t") != header.count("\t"):
-            return True  # some cell holds a tab or a line break
-        # Each line is a whole row, so a quotation left open would swallow the next one.
-        is_raw = is_raw or any(map(_is_left_open, line.split("\t")))
-        is_raw = is_raw or (is_uer and bool(_NEEDLESSLY_QUOTED.search(line)))
-    return not is_raw
-
-
-def _is_left_open(cell: str) -> bool:
-    return cell.startswith('"') and cell.count('"') % 2 == 1
+def is_table(lines: Sequence[str], delimiter: str) -> bool:
+    """Whether these lines are a header of several cells, and rows that are as wide."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    widths = [len(row) for row in reader if any(row)]
+    if len(widths) > 2 and len(lines) >= SAMPLE_ROWS - _MOST_TITLES:
+        widths.pop()  # the sample may end inside it
+    return len(widths) > 1 and widths[0] > 1 and len(set(widths)) == 1
 
 
 def _is_column_name(cell: str) -> bool:
@@ -133,80 +114,124 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
+def _widest(line: str) -> str:
+    return max(_NO_DELIMITER + _DELIMITERS, key=lambda mark: len(_cells(line, mark)))
+
+
+def _width(line: str, delimiter: str) -> int:
+    return sum(map(bool, _cells(line, delimiter)))
+
+
+def _find_header(
+    head: list[str], is_header: Callable[[list[str]], bool], name: str
+) -> tuple[int, str]:
     """The number of lines above the header, and the delimiter."""
-
-    def widest(line: str) -> str:
-        return max(_NO_DELIMITER + _DELIMITERS, key=lambda mark: len(_cells(line, mark)))
-
-    def width(line: str, delimiter: str) -> int:
-        return sum(map(bool, _cells(line, delimiter)))
-
+    below = _header_below_titles(head)
+    if below and is_header(_cells(head[below[0]], below[1])):
+        return below  # although the title may be a column's name too
     for index, line in enumerate(head):
-        for delimiter in (_NO_DELIMITER, widest(line), *_DELIMITERS):
+        for delimiter in (_NO_DELIMITER, _widest(line), *_DELIMITERS):
             if is_header(_cells(line, delimiter)):
                 # A line as wide as this one is no title: then the word is data.
-                most = max(width(line, delimiter) - 1, 1)
-                if all(width(title, delimiter) <= most for title in head[:index]):
+                most = max(_width(line, delimiter) - 1, 1)
+                if all(_width(title, delimiter) <= most for title in head[:index]):
                     return index, delimiter
         if line.count('"') % 2:  # what follows is inside a cell
             break
-    index = next((i for i, line in enumerate(head) if line.strip(_DELIMITERS + " \n")), 0)
-    return index, widest(head[index])
-
-
-def _rows(
-    lines: Iterator[str], name: str, above: int, delimiter: str, quoted: bool
-) -> Iterator[tuple[int, list[str]]]:
-    """All as wide as the header, blank lines apart."""
-    first = next(lines)
-    reader = csv.reader(
-        chain([first], lines),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=delimiter + " " in first,
-        strict=True,
-    )
-    width = 0
-    line = above + 1
-    try:
-        for row in reader:
-            width = width or len(row)
-            if any(row[width:]):
-                raise csv.Error(f"{len(row)} cells under a header of {width}")
-            yield line, row and row + [""] * (width - len(row))
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        cause = "a quotation mark is out of place" if "expected" in str(error) else error
+    if below:
         raise UserError(
-            f'{name}, line {line}: {cause}. Put such a cell in quotation marks, and write " '
-            'inside it as "".'
-        ) from error
-
-
-def read_arrow(raw: BinaryIO, source: Source, wanted: str | None, tally: Tally) -> Iterator[str]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    if source.kind == "parquet":
-        # With a buffer, a row group of any size is read a page at a time.
-        table = pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        schema = table.schema_arrow
-    else:
-        batches = pa.ipc.open_stream(raw)
-        schema = batches.schema
-    strings = (pa.string(), pa.large_string(), pa.string_view())
-    types = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in schema.types]
-    with_prose = [index for index, kind in enumerate(types) if kind in strings]
-    index = choose_column(source.name, schema.names, with_prose, wanted, tally)
-    column = schema.names[index]
-    if index not in with_prose:
-        raise UserError(
-            f"{source.name}: the column {column!r} holds {types[index]}, not text. Pick another "
-            "with --text_column."
+            f"{name}: line {below[0] + 1} may be a header below a title. Its columns are "
+            f"{listed(_cells(head[below[0]], below[1]))}. Pick one with --text_column."
         )
-    if source.kind == "parquet":
-        batches = table.iter_batches(batch_size=256, columns=[column], use_threads=False)
-    for batch in batches:
-        for cell in batch.column(column).to_pylist():
-            yield cell or ""
+    index = next((i for i, line in enumerate(head) if line.strip(_DELIMITERS + " \n")), 0)
+    return index, _widest(head[index])
+
+
+def _header_below_titles(head: list[str]) -> tuple[int, str] | None:
+    """The first line of several short names, if lines of one cell stand above it, and a table
+    below."""
+    has_title = False
+    for index, line in enumerate(head[: _MOST_TITLES + 1]):
+        delimiter = _widest(line)
+        if (width := _width(line, delimiter)) > 1:
+            names = (cell.strip().replace(" ", "_") for cell in _cells(line, delimiter))
+            is_found = all(map(_is_column_name, names)) and is_table(head[index:], delimiter)
+            return (index, delimiter) if has_title and is_found else None
+        if line.count('"') % 2:
+            break
+        has_title = has_title or bool(width and line.strip())
+    return None
+
+
+class _MisplacedQuotation(UserError):
+    pass
+
+
+class _Parser:
+    """Gives rows that are all as wide as the header, blank lines apart."""
+
+    def __init__(self, name: str, delimiter: str, skips_spaces: bool, line: int) -> None:
+        self.name, self.line = name, line  # that of the next row
+        self._delimiter, self._skips_spaces, self._width = delimiter, skips_spaces, 0
+
+    def rows(self, lines: Iterator[str], *, quoted: bool) -> Iterator[Row]:
+        reader = csv.reader(
+            lines,
+            delimiter=self._delimiter,
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            skipinitialspace=self._skips_spaces,
+            strict=True,
+        )
+        first = self.line
+        try:
+            for row in reader:
+                width = self._width = self._width or len(row)
+                if any(row[width:]):
+                    raise csv.Error(f"{len(row)} cells under a header of {width}")
+                yield self.line, row and row + [""] * (width - len(row))
+                self.line = first + reader.line_num
+        except csv.Error as error:
+            place = f"{self.name}, line {self.line}"
+            if "field limit" in str(error):
+                raise limits.too_long(place) from error
+            fix = 'Put such a cell in quotation marks, and write " inside it as "".'
+            if "expected" in str(error):
+                cause = "a quotation mark is out of place"
+                raise _MisplacedQuotation(f"{place}: {cause}. {fix}") from error
+            raise UserError(f"{place}: {error}. {fix}") from error
+
+
+def _tsv_rows(parser: _Parser, lines: Callable[[], Iterator[str]], streamed: bool) -> Iterator[Row]:
+    """Whether quotation marks are text is settled only once a cell begins with one: by the whole
+    file or, in a stream, by the lines that follow."""
+    rest, header_line = lines(), parser.line
+    header = next(rest)
+    ahead: list[str] = []
+
+    def unquoted() -> Iterator[str]:
+        for line in chain([header], rest):
+            if '"' in line and OPENS_QUOTATION.search(line):
+                ahead.append(line)
+                return
+            yield line
+
+    yield from parser.rows(unquoted(), quoted=False)
+    if not ahead:
+        return
+    if not streamed:
+        yield from parser.rows(chain(ahead, rest), quoted=has_quoting(lines))
+        return
+    size = 0
+    while size < LOOKAHEAD_CHARACTERS and (line := next(rest, "")):
+        ahead.append(line)
+        size += len(line)
+    seen = ahead if parser.line == header_line else [header, *ahead]
+    quoted = has_quoting(lambda: iter(seen), is_whole=size < LOOKAHEAD_CHARACTERS)
+    try:
+        yield from parser.rows(chain(ahead, rest), quoted=quoted)
+    except _MisplacedQuotation:
+        logger.warning(
+            "%s, line %d: a quotation mark is out of place, so from here on they are all text.",
+            *(parser.name, parser.line),
+        )
+        yield from parser.rows(islice(lines(), parser.line - header_line, None), quoted=False)

@@ -2,20 +2,25 @@
 
 import io
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import BinaryIO, TextIO
 
 from hfgpt2.data.sources import Source, decompressed
 from hfgpt2.errors import UserError
+from hfgpt2.settings import limits
 from hfgpt2.settings.data import DataSettings
 
 logger = logging.getLogger(__name__)
 
 READ_CHARACTERS = 1 << 16
 FASTA_WIDTH = 60
+_NO_RESIDUE = re.compile(r"[^A-Za-z*.\s-]")
 
 # Some text, and whether its document ends with it.
 Fragment = tuple[str, bool]
@@ -67,6 +72,17 @@ def read_parts(text: TextIO, name: str, *, lines: bool, limit: int = -1) -> Iter
         yield part
 
 
+def read_lines(text: TextIO, name: str) -> Iterator[str]:
+    """Whole lines, up to the limit of a row."""
+    most = limits.MOST_ROW_CHARACTERS
+    first = next(read_parts(text, name, lines=True, limit=most + 2))
+    rest = iter(partial(text.readline, most + 2), "") if first else ()
+    for number, line in enumerate(chain([first], rest), 1):
+        if len(line) > most and len(line.removesuffix("\n")) > most:
+            raise limits.too_long(f"{name}, line {number}")
+        yield line
+
+
 def read_text(text: TextIO, name: str, settings: DataSettings) -> Iterator[Fragment]:
     by_line = settings.line_by_line
     in_document = False
@@ -83,8 +99,8 @@ def read_fasta(text: TextIO, name: str, marker: str, tally: Tally) -> Iterator[F
     headers = records = 0
     waiting = ""  # the marker, until its record proves to have residues
     residues = ""
-    for number, line in enumerate(read_parts(text, name, lines=True), 1):
-        line = line.strip()
+    for number, line in enumerate(read_lines(text, name), 1):
+        line = line.removeprefix("\ufeff").strip()  # joined files keep their byte-order marks
         if line.startswith(">"):
             if residues:
                 yield residues + "\n", False
@@ -95,6 +111,9 @@ def read_fasta(text: TextIO, name: str, marker: str, tally: Tally) -> Iterator[F
                     f"{name}, line {number}: FASTA starts with a > header. If this is in "
                     "ProtGPT2's format already, add --input_format text."
                 )
+            if stray := _NO_RESIDUE.search(line):
+                fix = "Start the header on a new line" if stray[0] == ">" else "Remove it"
+                raise UserError(f"{name}, line {number}: {stray[0]!r} is no residue. {fix}.")
             if waiting:
                 yield waiting, False
                 records, waiting = records + 1, ""

@@ -1,26 +1,28 @@
-"""Files that hold ids already: ours, nanoGPT's, llm.c's, GPT-Neo rows, .npy and aitextgen's."""
+"""Files that hold ids already: ours, nanoGPT's, llm.c's, GPT-Neo rows, .npy and .npz."""
 
 import json
 import logging
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
-from hfgpt2.data.cache import Cache, beside, writing_whole
+from hfgpt2.data.cache import Cache, beside
 from hfgpt2.data.encoder import Encoder
-from hfgpt2.data.sources import SIDECAR, Source, decompressed
-from hfgpt2.data.tokens import SCAN_TOKENS, TokenFile
+from hfgpt2.data.sources import SIDECAR, Source
+from hfgpt2.data.token_archives import unpacked
+from hfgpt2.data.tokens import SCAN_TOKENS, TokenFile, stamp_of
 from hfgpt2.errors import UserError
+
+__all__ = [
+    *("CHECK_WHOLE_UP_TO_TOKENS", "SIDECAR_VERSION"),
+    *("check_for_character_ids", "open_token_file", "read_sidecar"),
+]
 
 logger = logging.getLogger(__name__)
 
 SIDECAR_VERSION = 1
-CHECK_WHOLE_UP_TO_TOKENS = 1 << 27
-_SAMPLES, _SAMPLE_TOKENS = 256, 1 << 14
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _NEO_ROW_LENGTHS = (2048, 2049)
@@ -29,8 +31,10 @@ _NEO_ROW_LENGTHS = (2048, 2049)
 def open_token_file(
     source: Source, encoder: Encoder, vocab_size: int, row_length: int | None, cache: Cache
 ) -> TokenFile:
-    path = _unpacked(source, cache) if source.compression else Path(source.path)
-    if source.kind == "npy":
+    is_packed = source.compression or source.kind == "npz"
+    path = unpacked(source, encoder, cache) if is_packed else Path(source.path)
+    stamp = stamp_of(path)
+    if source.kind in ("npy", "npz"):
         file = _open_npy(path, source.name)
     elif source.kind == "map":
         file = _open_rows(path, row_length)
@@ -40,20 +44,9 @@ def open_token_file(
         file = _open_llmc(path) or _open_headerless(path, encoder)
     if not file.count:
         raise UserError(f"{source.name}: it holds no tokens. Name a file that has some.")
-    return _checked(replace(file, vocab_size=vocab_size))
-
-
-def _checked(file: TokenFile) -> TokenFile:
-    """Check the ids and take the fingerprint. A large file is sampled, so that it starts as soon
-    as a small one; the rest of its ids are checked as they are read."""
-    size, starts = SCAN_TOKENS, list(range(0, file.count, SCAN_TOKENS))
-    if file.count > CHECK_WHOLE_UP_TO_TOKENS:
-        size = _SAMPLE_TOKENS
-        starts = [max(file.count - size, 0) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
-    hasher = xxhash.xxh3_128(f"{file.count} {file.row_length}".encode())
-    for start in starts:
-        hasher.update(file[start : start + size].data)
-    return replace(file, fingerprint=hasher.hexdigest())
+    # Reading checks the ids. Those of a large file that are not sampled are checked when used.
+    file = replace(file, vocab_size=vocab_size)
+    return replace(file, fingerprint=file.content_digest(), stamps={stamp})
 
 
 def _sized(path: Path, dtype: Any, header_bytes: int = 0, count: int | None = None) -> TokenFile:
@@ -75,7 +68,7 @@ def read_sidecar(path: Path) -> dict[str, Any] | None:
             raise UserError(f"{record}: a newer hfgpt2 wrote it. Upgrade hfgpt2.")
         for key in ("dtype", "tokens", "row_length", "tokenizer", "documents"):
             sidecar[key]
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(
             f"{record}: it is damaged ({error!r}). Remove it, or run hfgpt2 prepare again."
         ) from error
@@ -146,17 +139,20 @@ def _open_npy(path: Path, name: str) -> TokenFile:
     return TokenFile(path, array.dtype, array.offset, array.size, row_length=row_length)
 
 
-def _unpacked(source: Source, cache: Cache) -> Path:
-    with cache.entry(f"unpacked-{source.digest(cache)}.npy") as path:
-        if path.exists():
-            return path
-        with source.reading(), source.open() as raw:
-            packed = decompressed(raw, source.compression)
-            if packed.peek(6)[:6] != np.lib.format.MAGIC_PREFIX:
-                raise UserError(
-                    f"{source.name}: it holds no .npy array. If it is an archive, unpack it and "
-                    "name the folder."
-                )
-            with writing_whole(path) as file:
-                shutil.copyfileobj(packed, file)
-    return path
+def check_for_character_ids(file: TokenFile, name: str, encoder: Encoder, pretrained: bool) -> None:
+    """nanoGPT numbers a text's characters, and keeps that table in meta.pkl. Some of its forks
+    write one beside real tokens too, but those reach all over the vocabulary."""
+    if not file.path.with_name("meta.pkl").exists() or beside(file.path, SIDECAR).exists():
+        return
+    if (highest := int(file[:SCAN_TOKENS].max())) >= encoder.size / 2:
+        return
+    cause = (
+        f"{name}: meta.pkl lies beside it and its ids end at {highest:,}, so they are nanoGPT's "
+        "character ids, not this tokenizer's"
+    )
+    if pretrained:
+        raise UserError(
+            f"{cause}. Give the text itself, or train from scratch with --model_type gpt2. If the "
+            "model was trained on these ids, move meta.pkl away."
+        )
+    logger.warning("%s. A new model learns them, but its text is decoded wrongly.", cause)

@@ -28,6 +28,7 @@ from hfgpt2.data.cache import (
 )
 from hfgpt2.data.documents import Reader, needs_end, read_pieces
 from hfgpt2.data.encoder import Encoder, Piece
+from hfgpt2.data.inspection import inspect_sources
 from hfgpt2.data.sources import Source
 from hfgpt2.data.text_files import Tally
 from hfgpt2.data.tokens import TokenFile
@@ -130,13 +131,14 @@ def tokenize(
     key = text_fingerprint(sources, settings, cache, encoder.fingerprint, more_follows)
     with cache.entry(f"tokens-{key}.bin") as path:
         record = beside(path, ".json")
-        if _is_whole(path, record) and cache.is_fresh(record):
+        if _is_whole(path, record) and cache.is_fresh(record) and _is_checked(record, sources):
+            inspect_sources(sources, settings, encoder, may_download=False)
             logger.info("Using the cached tokens in %s.", path)
         else:
             tally = _write_tokens(path, sources, settings, encoder, more_follows)
             with path.open("rb") as file:
                 facts = {"bytes": path.stat().st_size, "digest": file_digest(file)}
-            write_json(record, facts | {"tally": vars(tally)})
+            write_json(record, facts | {"tally": vars(tally), "checked": True})
         stored = json.loads(record.read_bytes())
     counts = stored["tally"]
     tally = Tally(counts.pop("documents"), **{name: Counter(c) for name, c in counts.items()})
@@ -148,6 +150,14 @@ def _is_whole(path: Path, record: Path) -> bool:
     if not (path.exists() and record.exists()):
         return False
     return json.loads(record.read_bytes())["bytes"] == path.stat().st_size
+
+
+def _is_checked(record: Path, sources: Sequence[Source]) -> bool:
+    """An entry without the mark may come from a wrongly guessed column, or from stray characters
+    in FASTA. It is made again, which gives the same tokens if it was right."""
+    stored = json.loads(record.read_bytes())
+    may_be_wrong = stored["tally"]["columns"] or any(source.kind == "fasta" for source in sources)
+    return stored.get("checked", not may_be_wrong)
 
 
 def _write_tokens(
@@ -169,7 +179,7 @@ def _write_tokens(
     _check_space(
         sources, path.parent, estimated_tokens(sources) * encoder.dtype.itemsize - done_bytes
     )
-    _check_beginnings(sources[1:], settings, encoder)
+    inspect_sources(sources, settings, encoder, may_download=True)
 
     total_bytes = sum(source.size for source in sources)
     encoder.expect(int(estimated_tokens(sources) * 4.4))
@@ -211,14 +221,6 @@ def _check_space(sources: Sequence[Source], folder: Path, token_bytes: float) ->
             needs[disk] = needs.get(disk, 0) + source.size
     for disk, needed_bytes in needs.items():
         require_space(disk, needed_bytes)
-
-
-def _check_beginnings(sources: Sequence[Source], settings: DataSettings, encoder: Encoder) -> None:
-    """A wrong column or encoding in the last file should not surface after hours."""
-    reader = Reader(settings, encoder.end_text)
-    for source in sources:
-        if type(source) is Source:  # already on this machine
-            next(reader.fragments(source), None)
 
 
 def progress_bar(label: str, total_bytes: int) -> tqdm:

@@ -2,15 +2,31 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from hfgpt2.errors import RunError, UserError
 
 SCAN_TOKENS = 1 << 23
+CHECK_WHOLE_UP_TO_TOKENS = 1 << 27
+_SAMPLES, _SAMPLE_TOKENS = 256, 1 << 14
+
+
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+
+
+def stamp_of(path: Path) -> Stamp:
+    stat = path.stat()
+    return Stamp(stat.st_ino, stat.st_size, stat.st_mtime_ns)
 
 
 @dataclass(frozen=True)
@@ -22,11 +38,44 @@ class TokenFile:
     fingerprint: str = ""
     row_length: int | None = None
     vocab_size: int | None = None  # if set, every read is checked against it
+    # Those under which the file had this fingerprint. With none, the file is not watched.
+    stamps: set[Stamp] = field(default_factory=set, compare=False)
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, span: slice) -> np.ndarray:
+        try:
+            return self._read(span)
+        finally:
+            self._require_unchanged()  # which explains a failure to read it, too
+
+    def _require_unchanged(self) -> None:
+        if not self.stamps:
+            return
+        with suppress(OSError, RunError):
+            if (stamp := stamp_of(self.path)) in self.stamps:
+                return
+            if stamp.size == min(self.stamps).size and self.content_digest() == self.fingerprint:
+                self.stamps.add(stamp)  # it was only touched, or copied over
+                return
+        raise RunError(
+            f"{self.path}: it was replaced, moved or cut while in use. Put it back as it was, and "
+            "run the same command again."
+        )
+
+    def content_digest(self) -> str:
+        """A large file is sampled, so that it starts as soon as a small one."""
+        size, starts = SCAN_TOKENS, list(range(0, self.count, SCAN_TOKENS))
+        if self.count > CHECK_WHOLE_UP_TO_TOKENS:
+            size = _SAMPLE_TOKENS
+            starts = [max(self.count - size, 0) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
+        hasher = xxhash.xxh3_128(f"{self.count} {self.row_length}".encode())
+        for start in starts:
+            hasher.update(self._read(slice(start, start + size)).data)
+        return hasher.hexdigest()
+
+    def _read(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(self.count)
         offset = self.header_bytes + start * self.dtype.itemsize
         try:

@@ -1,5 +1,8 @@
 """Classify rows, and write the predictions as UER-py does."""
 
+import csv
+import logging
+import re
 from collections.abc import Sequence
 from typing import Any, TextIO
 
@@ -10,6 +13,11 @@ from hfgpt2.data.examples import Examples
 from hfgpt2.data.order import evaluation_batches
 from hfgpt2.errors import RunError
 from hfgpt2.parallel.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+# Not a signed number, nor signs alone, as in the labels -1 and ++.
+_FORMULA = re.compile(r"[=@].|(?![-+][\d.,]+$|[-+]+$)[-+]")
 
 
 @torch.no_grad()
@@ -40,8 +48,17 @@ def label_probabilities(
 def write_predictions(
     file: TextIO, probabilities: torch.Tensor, labels: Sequence[str], *, with_probabilities: bool
 ) -> None:
-    names = [" ".join(label.split()) for label in labels]  # a tab would start another cell
-    file.write("label\tprob\n" if with_probabilities else "label\n")
+    names = list(map(_as_cell, labels))
+    table = csv.writer(file, delimiter="\t", lineterminator="\n")
+    table.writerow(["label", "prob"] if with_probabilities else ["label"])
     for best, row in zip(probabilities.argmax(-1).tolist(), probabilities.numpy(), strict=True):
-        figures = "\t" + " ".join(f"{share:.6f}" for share in row) if with_probabilities else ""
-        file.write(f"{names[best]}{figures}\n")
+        figures = [" ".join(f"{share:.6f}" for share in row)] if with_probabilities else []
+        table.writerow([names[best], *figures])
+
+
+def _as_cell(label: str) -> str:
+    name = " ".join(label.split())  # one row a line
+    if not _FORMULA.match(name):
+        return name
+    logger.warning("the label %r is written after a ', or a spreadsheet would compute it.", name)
+    return f"'{name}"

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
-from hfgpt2.data.text_files import read_parts
+from hfgpt2.data.text_files import read_lines
 from hfgpt2.errors import UserError
 from hfgpt2.settings.generation import PromptSettings
 from hfgpt2.settings.paths import user_path
+from hfgpt2.settings.stand_ins import refuse_stand_in
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def _lines(settings: PromptSettings) -> Iterator[str]:
     try:
         with _opened(settings.prompt_file) as raw:
             text = io.TextIOWrapper(raw, encoding=settings.encoding)
-            for line in read_parts(text, name, lines=True):
+            for line in read_lines(text, name):
                 if not line:  # A terminal could be read on past its end.
                     return
                 yield line.removesuffix("\n")
@@ -86,5 +87,6 @@ def _opened(name: str | None) -> Iterator[BinaryIO]:
         with open(sys.stdin.fileno(), "rb", closefd=False) as raw:
             yield raw
     else:
+        refuse_stand_in(user_path(name), f"--prompt_file {name}")
         with user_path(name).open("rb") as raw:
             yield raw

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hfgpt2.data.corpus import Corpus, checked_block_size, load_corpus
+from hfgpt2.data.inspection import show_example
 from hfgpt2.data.labelled import labelled_corpus, read_labelled
 from hfgpt2.data.masking import FRAME_TOKENS, Masker, masked_corpus
 from hfgpt2.data.order import BatchPlan
@@ -15,7 +16,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.models.classifiers import fit_for_rows, require_same_form, trained_length
 from hfgpt2.models.configs import load_config, stored_config, usable_positions
 from hfgpt2.models.heads import labels_of, set_labels
-from hfgpt2.models.tokenizers import load_tokenizer
+from hfgpt2.models.tokenizers import load_tokenizer, warn_of_foreign_tokenizer
 from hfgpt2.settings.resolve import SAMPLE_ORIGIN, Settings
 from hfgpt2.training.batching import Split
 
@@ -42,6 +43,7 @@ def describe_model(settings: Settings) -> Described:
         tokenizer.add_tokens(list(model.add_tokens))
     else:
         tokenizer = load_tokenizer(model)
+        warn_of_foreign_tokenizer(model, tokenizer)
     return tokenizer, load_config(model, tokenizer, settings.task.task)
 
 
@@ -65,7 +67,10 @@ def load_inputs(settings: Settings, described: Described | None = None) -> Input
         cache_dir=model.cache_dir,
         token=model.token,
         reserved_tokens=FRAME_TOKENS if masker else 0,
+        pretrained=not model.from_scratch,
     )
+    if corpus.train:
+        show_example(corpus.first_example)
     return Inputs(tokenizer, config, masked_corpus(corpus, masker, tokenizer) if masker else corpus)
 
 
@@ -94,7 +99,10 @@ def _labelled_corpus(
     set_labels(config, data.labels)
     fit_for_rows(tokenizer, config, has_pairs=data.has_pairs, block_size=block_size)
     grouped = trainer["train_sampling_strategy"] not in ("random", "sequential")
-    return labelled_corpus(data, tokenizer, config, block_size, grouped=grouped)
+    corpus = labelled_corpus(data, tokenizer, config, block_size, grouped=grouped)
+    if corpus.train:
+        show_example(corpus.first_example, data.parts["train"][0].label)
+    return corpus
 
 
 def asked_split(settings: Settings, world_size: int) -> Split:
