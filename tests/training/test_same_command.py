@@ -46,6 +46,18 @@ def test_what_a_run_wrote_is_not_data(tmp_path):
     assert splits_without_run_files(tmp_path, data, splits) == {"train": list(map(str, data))}
 
 
+@pytest.mark.parametrize(
+    "flag", ["--train_file", pytest.param("--dataset_name", marks=pytest.mark.slow)]
+)
+def test_the_output_folder_may_lie_in_the_data_folder(model_dir, text_file, tmp_path, flag):
+    shutil.copy(text_file, tmp_path / "book.txt")
+    words = runs.flags(model_dir, tmp_path, tmp_path / "out", "--max_steps", 3)
+    words[words.index("--train_file")] = flag
+    launch.run(*words, before=partial(faults.signal_after_step, 1, signal.SIGTERM))
+    assert "Resuming from" in launch.run(*words).ok().stderr
+    assert "already finished" in launch.run(*words).ok().stderr
+
+
 def test_models_that_differ_only_in_the_middle(tmp_path):
     weights, ends = tmp_path / "model.safetensors", bytes(2**20)
     seen = []

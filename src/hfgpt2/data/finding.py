@@ -20,6 +20,7 @@ from hfgpt2.data.sources import SIDECAR, Source, classify, local_source
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.stand_ins import refuse_stand_in
+from hfgpt2.storage.run_files import without_run_files
 
 logger = logging.getLogger(__name__)
 
@@ -125,6 +126,8 @@ def _expand(flag: str, path: Path, input_format: str, cache: Cache) -> list[Path
         for file in folder_files(match, cache) if match.is_dir() else [match]:
             is_known = file is match or input_format != "auto" or classify(file.name)[0]
             (files if is_known else unknown).add(file)
+    kept = set(without_run_files(files | unknown))
+    files, unknown = files & kept, unknown & kept
     if unknown := unknown - files:
         logger.warning(
             "%s: skipped %d files of unknown kind, such as %s. --input_format text reads them too.",

@@ -17,6 +17,7 @@ from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.paths import user_path
 from hfgpt2.storage import network
+from hfgpt2.storage.run_files import splits_without_run_files, without_run_files
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +131,7 @@ def _local_listing(settings: DataSettings, cache: Cache) -> dict[str, list[Any]]
         raise UserError(f"--dataset_name {folder}: this is a file. Give it as --train_file.")
     if settings.dataset_revision:
         raise UserError(f"--dataset_revision: {folder} is a local folder. Leave the flag out.")
-    present = folder_files(folder, cache)
+    present = without_run_files(folder_files(folder, cache))
     if folder / "train.bin" in present:
         return {
             name: [path] for name in ("train", "val") if (path := folder / f"{name}.bin") in present
@@ -142,7 +143,8 @@ def _local_listing(settings: DataSettings, cache: Cache) -> dict[str, list[Any]]
             state.parent.name: _saved_files(state.parent) for state in folder.glob("*/state.json")
         }
     try:
-        splits = _data_files(str(folder), settings, cache, None)
+        find = partial(_data_files, settings=settings, cache=cache, token=None)
+        splits = splits_without_run_files(folder, present, find)
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(
             f"--dataset_name {folder}: {error} Or name the files with --train_file."

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hfgpt2.data.documents import encode_long
 from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.long_texts import clipped
 from hfgpt2.errors import UserError
 from hfgpt2.inference import gpu_engine, native_engine
 from hfgpt2.inference.continuation import Continuation, Rules
@@ -149,12 +151,15 @@ class Generator:
         """The seed, the prompt's number and the copy's decide what is drawn."""
         seed = [self._seed, number, copy]
         if not self._has_encoder:
+            if self._positions:  # the window slides past the rest
+                prompt = clipped(prompt, self._positions, self.encoder.reference, end=True)
             return Continuation(self._rules, self._encode(prompt) or [self._start_id()], seed)
-        source = self._rules.tokenizer(prompt, verbose=False)["input_ids"]
+        seen = clipped(prompt, self._positions or len(prompt), self.encoder.reference)
+        source = self._rules.tokenizer(seen, verbose=False)["input_ids"]
         if len(source) > (self._positions or math.inf):
             raise UserError(
-                f"prompt {number + 1} has {len(source):,} tokens, and the model's encoder only "
-                f"{self._positions:,} positions. Shorten it."
+                f"prompt {number + 1} has {'over ' * (seen != prompt)}{len(source):,} tokens, and "
+                f"the model's encoder only {self._positions:,} positions. Shorten it."
             )
         row = Continuation(self._rules, [], seed, source)
         if not prompt.strip():  # An empty line in gives an empty line out.
@@ -190,7 +195,7 @@ class Generator:
 
     def _encode(self, text: str) -> list[int]:
         """As training does: after the tokenizer's begin-of-text token, and with no end."""
-        ids = self._rules.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = encode_long(self.encoder, text).tolist()
         begin = self.encoder.begin_ids
         return ids if ids[: len(begin)] == begin else begin + ids
 

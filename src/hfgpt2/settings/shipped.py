@@ -4,6 +4,7 @@ from pathlib import Path
 
 from hfgpt2.errors import UserError
 from hfgpt2.settings.flags import suggestion
+from hfgpt2.settings.limits import MOST_SETTINGS_BYTES
 from hfgpt2.settings.paths import user_path
 
 _PACKAGE = Path(__file__).parents[1]
@@ -25,7 +26,8 @@ def read_named_file(flag: str, name: str) -> bytes:
     if name in known and not path.is_file():
         path = known[name]
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(MOST_SETTINGS_BYTES + 1)  # enough to refuse it
     except OSError as error:
         raise UserError(
             f"--{flag} {name}: {error.strerror}.{suggestion(path.stem, known)} "

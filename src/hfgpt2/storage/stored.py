@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from hfgpt2.compat import zero_checkpoint
 from hfgpt2.errors import UserError
+from hfgpt2.settings.stand_ins import refuse_stand_in
 from hfgpt2.storage import manifest
 from hfgpt2.storage.record import read_record
 from hfgpt2.storage.shards import ShardReader
@@ -56,6 +57,8 @@ class StoredModel:
             raise self._unreadable(error) from error
 
     def _unreadable(self, error: Exception) -> UserError:
+        for file in sorted(self.folder.glob("*.safetensors*")):
+            refuse_stand_in(file)
         return UserError(f"{self.folder}: its weights are damaged ({error}). Use another copy.")
 
 
