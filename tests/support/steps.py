@@ -14,10 +14,23 @@ from tests.support import faults
 _READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "nonzero"}
 
 
-def read_late():
+def read_late(up_to_seconds=float("inf")):
     from hfgpt2.training import ledger
 
-    ledger.reads_late = lambda _: True
+    ledger.reads_late, ledger.SLOW_STEP_SECONDS = lambda _: True, up_to_seconds
+
+
+def overflow_at(step):
+    """The loss stays finite."""
+    from hfgpt2.training.trainer import TaskTrainer
+
+    real = TaskTrainer.compute_loss
+
+    def compute_loss(self, *args, **kwargs):
+        loss = real(self, *args, **kwargs)
+        return loss * float("inf") if self.state.global_step + 1 == step else loss
+
+    TaskTrainer.compute_loss = compute_loss
 
 
 def skip_engine():

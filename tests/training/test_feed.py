@@ -4,8 +4,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hfgpt2.data.blocks import collate
-from hfgpt2.data.order import Step
+from hfgpt2.data.blocks import Concatenated, Rows, collate
+from hfgpt2.data.order import IndexedData, Step
+from hfgpt2.data.tokens import Tokens
 from hfgpt2.kernels.documents import Borders, Documents
 from hfgpt2.models.fast_forward import BORDERS
 from hfgpt2.models.fast_path import optimize
@@ -50,12 +51,22 @@ def test_borders_come_in_few_lengths_and_give_the_documents(layout):
     assert Borders(batch[BORDERS], LENGTH).lengths == expected
 
 
-def test_a_failure_to_read_waits_for_its_step():
+@given(st.integers(2, 9), st.integers(1, 4), st.integers(3, 12), st.booleans())
+def test_the_fixed_shape_is_that_of_the_largest_batch(row_length, rows, block_size, in_rows):
+    tokens = Tokens([np.arange(rows * row_length, dtype=np.uint16)])
+    blocks = Rows(tokens, row_length, block_size) if in_rows else Concatenated(tokens, block_size)
+    whole = blocks.batch(range(len(blocks)))["input_ids"]
+    most_rows, longest = IndexedData(blocks).largest_batch(100, block_size)
+    assert most_rows == len(whole) and 0 <= longest - whole.shape[1] <= 1
+
+
+@pytest.mark.parametrize("kind", [OSError, BaseException])
+def test_a_failure_to_read_waits_for_its_step(kind):
     def steps():
         yield from (Step([batch_of([[size]], False)], size - 1) for size in (2, 3))
-        raise OSError("gone")
+        raise kind("gone")
 
     feed = Feed(steps(), BatchFormat(), lambda batch: batch["labels"].numel(), torch.device("cpu"))
     assert [feed.take().tokens, feed.take().tokens, feed.peek()] == [2, 3, None]
-    with pytest.raises(OSError, match="gone"):
+    with pytest.raises((OSError, RuntimeError), match="gone"):
         feed.take()

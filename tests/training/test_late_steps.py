@@ -73,6 +73,26 @@ def test_without_the_engine_the_run_is_the_engines(model_dir, text_file, tmp_pat
     assert (weight := plain.weights["transformer.wte.weight"]).ne(weight.bfloat16()).any()
 
 
+@pytest.mark.parametrize(
+    ("precision", "optim"),
+    [
+        ("bf16", "adamw_torch_fused"),
+        ("fp32", "adamw_torch"),
+        pytest.param("fp32", "adamw_torch_fused", marks=SLOW),
+        pytest.param("bf16", "sgd", marks=SLOW),
+    ],
+)
+def test_as_on_the_engine_a_non_finite_gradient_skips_its_update(
+    model_dir, text_file, tmp_path, precision, optim
+):
+    more = ("--deepspeed", "zero2", "--precision", precision, "--optim", optim, "--max_steps", 6)
+    before = partial(steps.late, steps.skip_engine, partial(steps.overflow_at, 4))
+    done = launch.run(*runs.flags(model_dir, text_file, tmp_path, *more), before=before).ok()
+    assert "step 4 made no update" in done.stderr
+    rates = [runs.RATE * (1 - updates / 6) for updates in (0, 1, 2, 3, 3, 4)]
+    assert runs.history(tmp_path, "learning_rate") == pytest.approx(rates)
+
+
 def test_overflows_that_are_read_late_keep_the_schedule_and_resume_exactly(
     dropout_model, text_file, tmp_path
 ):
@@ -150,6 +170,16 @@ def test_a_signal_to_one_rank_stops_both_and_the_run_resumes_exactly(
     run("stopped").ok(), run("whole").ok()
     assert runs.same_weights(tmp_path / "stopped", tmp_path / "whole")
     assert runs.history(tmp_path / "stopped", "loss") == runs.history(tmp_path / "whole", "loss")
+
+
+@SLOW
+def test_after_a_signal_slow_steps_take_no_more_than_they_did(model_dir, text_file, tmp_path):
+    signalled = partial(faults.signal_after_step, 4, signal.SIGTERM, 1)
+    before = partial(steps.late, partial(steps.read_late, 0), signalled)
+    done = launch.run(
+        *runs.flags(model_dir, text_file, tmp_path, *split(2)), ranks=2, before=before
+    )
+    assert "after step 4" in done.stderr
 
 
 @SLOW

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from hfgpt2.kernels import attention, loss, trial
+from hfgpt2.kernels import attention, loss, matmul, trial
 from hfgpt2.models import fast_block
 from hfgpt2.models.fast_path import apply_kernels, choose_kernels
 from hfgpt2.parallel.ranks import Ranks
@@ -100,6 +100,19 @@ def test_a_stale_buffer_is_caught(monkeypatch, notes, stale):
     assert "without a CUDA graph: it differs" in notes.text
 
 
+@pytest.mark.parametrize("name", ["transformer.wte.weight", "transformer.h.1.mlp.c_fc.weight"])
+def test_one_lost_gradient_is_caught(monkeypatch, notes, name):
+    real = Replay.replay
+
+    def replay(self, batch):
+        real(self, batch)
+        self.gradients[self.names.index(name)].zero_()
+
+    monkeypatch.setattr(Replay, "replay", replay)
+    assert Setup("--cuda_graphs", "true", dropout=0.0).replay() is None
+    assert f"by 100% in the gradient of {name}" in notes.text
+
+
 def test_a_graph_that_repeats_its_masks_is_caught(monkeypatch, notes):
     real = Replay.replay
 
@@ -184,6 +197,14 @@ def test_a_wrong_triton_kernel_steps_aside(monkeypatch, notes):
     monkeypatch.setattr(loss, "_softmax_in_triton", lambda x, ids, size: real(x, ids // 2, size))
     compare(*problem(torch.float16, "cuda"), 0.003)
     assert "without the Triton loss kernel: it differs" in notes.text
+
+
+def test_a_product_that_forgets_its_sum_steps_aside(monkeypatch, notes):
+    monkeypatch.setattr(matmul, "_add_in_fp32", lambda _, left, right: (left @ right).float())
+    monkeypatch.setattr(matmul, "_card_adds_in_fp32", matmul._card_adds_in_fp32.__wrapped__)
+    monkeypatch.setattr(loss, "_MAX_CHUNK_TOKENS", 32)
+    compare(*problem(torch.float16, "cuda"), 0.003)
+    assert "straight into fp32: it differs" in notes.text
 
 
 def test_wrong_cudnn_attention_steps_aside(monkeypatch, notes):

@@ -37,6 +37,7 @@ def causal_with_bias(
     sdpa takes a mask or `is_causal`, and with a mask it also computes the half that is hidden.
     """
     bias = bias.expand(*q.shape[:3], -1)
+    has_backward = q.requires_grad or k.requires_grad or v.requires_grad
     return torch.ops.aten._scaled_dot_product_efficient_attention(
-        q, k, v, bias, q.requires_grad or v.requires_grad, dropout, is_causal=True, scale=scale
+        q, k, v, bias, has_backward, dropout, is_causal=True, scale=scale
     )[0]

@@ -21,10 +21,10 @@ def captured(
         graph.capture_begin(sharing.pool() if sharing else None, "thread_local")
         try:
             work()
+            graph.capture_end()
         except BaseException:
             _abandon(graph)
             raise
-        graph.capture_end()
     return graph
 
 

@@ -17,6 +17,7 @@ MicroBatch = dict[str, torch.Tensor]
 class Blocks(ABC):
     isolated = False
     count: int
+    longest: int | None = None  # a bound that the data sets, whatever the block size
     skipped_tokens = 0  # those that could be no target and precede none
 
     def __len__(self) -> int:
@@ -61,6 +62,7 @@ class Concatenated(Blocks):
 
     def __init__(self, tokens: Tokens, block_size: int) -> None:
         self._tokens, self._size = tokens, block_size
+        self.longest = len(tokens)
         self.count = -(-len(tokens) // block_size) if len(tokens) > 1 else 0
         self.skipped_tokens = 0 if self.count else len(tokens)
 
@@ -78,7 +80,7 @@ class Rows(Blocks):
 
     def __init__(self, tokens: Tokens, row_length: int, block_size: int) -> None:
         self._tokens, self._row_length, self._size = tokens, row_length, block_size
-        rows = len(tokens) // row_length
+        rows, self.longest = len(tokens) // row_length, row_length
         self._per_row = -(-(row_length - 1) // block_size)
         self.count = rows * self._per_row
         self.skipped_tokens = rows if row_length % block_size == 1 else 0

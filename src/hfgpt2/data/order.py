@@ -46,10 +46,19 @@ class TrainData(ABC):
     ) -> Iterator[Step]:
         """This rank's part of each step after the first `start_step`, without end."""
 
+    def largest_batch(self, micro_batch: int, block_size: int) -> tuple[int, int]:
+        """No micro-batch has more rows, or longer ones."""
+        return micro_batch, block_size
+
 
 class IndexedData(TrainData):
     def __init__(self, blocks: Blocks) -> None:
         self.blocks = blocks
+
+    def largest_batch(self, micro_batch: int, block_size: int) -> tuple[int, int]:
+        return min(micro_batch, len(self.blocks)), min(
+            block_size, self.blocks.longest or block_size
+        )
 
     def steps_per_epoch(self, plan: BatchPlan) -> int:
         full, rest = divmod(len(self.blocks), plan.global_batch)

@@ -24,7 +24,7 @@ class Isolated(Blocks):
         self, tokens: Tokens, runs: TokenFile | np.ndarray, borders: TokenFile | np.ndarray
     ) -> None:
         self._tokens, self._runs, self._borders = tokens, runs, borders
-        self.count = len(borders) - 2
+        self.count, self.longest = len(borders) - 2, len(tokens)
         self.skipped_tokens = int(borders[-1:][0])
 
     def _read(self, index: int) -> Block:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hfgpt2.compat import onednn
+from hfgpt2.kernels import trial
 from hfgpt2.kernels.native import calls as native
 from hfgpt2.kernels.native import library as native_library
 from hfgpt2.kernels.precision import at_least_fp32, matmul_dtype
@@ -59,10 +60,8 @@ def product(left: Tensor, right: Tensor, library: Library, bias: Tensor | None =
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor, library: Library) -> Tensor:
     """total + left @ right, in place, summed in fp32 or better."""
-    if left.is_cuda and left.dtype.itemsize == 2:
-        if total is None:
-            return torch.mm(left, right, out_dtype=torch.float32)
-        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    if left.is_cuda and left.dtype.itemsize == 2 and _card_adds_in_fp32(left.device, left.dtype):
+        return _add_in_fp32(total, left, right)
     if total is None and left.is_cpu and left.dtype.itemsize == 2:
         total = torch.zeros(len(left), right.shape[1], dtype=torch.float32, device="cpu")
     if total is None:
@@ -75,6 +74,27 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor, library: Libr
     for part, piece in zip(total.split(rows), left.split(rows), strict=True):
         part.add_(product(piece, right, library))
     return total
+
+
+def _add_in_fp32(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """cuBLAS adds a 16-bit product to fp32 sums without rounding it first."""
+    if total is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
+@cache
+def _card_adds_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    def compare() -> None:
+        random = torch.Generator(device).manual_seed(0)
+        grads, inputs = torch.randn(2, 2, 136, 64, generator=random, dtype=dtype, device=device)
+        total = _add_in_fp32(_add_in_fp32(None, grads[0].T, inputs[0]), grads[1].T, inputs[1])
+        exact = grads.flatten(0, 1).T.float() @ inputs.flatten(0, 1).float()
+        trial.require_same({"a sum": total}, {"a sum": exact}, trial.TOLERANCE[torch.float32])
+
+    if reason := trial.objection(compare):
+        trial.step_aside("adding 16-bit products straight into fp32", reason)
+    return not reason
 
 
 class _Affine(torch.autograd.Function):

@@ -45,7 +45,7 @@ def require_same(
 ) -> None:
     for name, wanted in expected.items():
         if not (error := relative_error(actual[name], wanted)) <= tolerance:
-            raise Rejected(f"it differs from the plain path, by {100 * error:.2g}% in {name}")
+            raise Rejected(f"it differs from the plain path, by {100 * error:.3g}% in {name}")
 
 
 def require_no_slower(seconds: float, plain_seconds: float) -> None:

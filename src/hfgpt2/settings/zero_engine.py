@@ -83,7 +83,7 @@ def shards_nothing(config: Mapping[str, Any], device_type: str, world_size: int)
         key
         for block in ("fp16", "bf16")
         for key, value in config[block].items()
-        if value and (key == "check_grad_overflow" or key.startswith(("fp16_", "bf16_")))
+        if value and key.startswith(("fp16_", "bf16_"))
     ]
     if wanted:
         logger.warning(

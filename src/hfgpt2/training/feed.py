@@ -47,6 +47,7 @@ def _padded(batch: MicroBatch, rows: int, length: int) -> MicroBatch:
     """Padding has no targets, and comes after all that could attend to it."""
     own_rows, own_length = batch["input_ids"].shape
     margins = (0, length - own_length, 0, rows - own_rows)
+    assert min(margins) == 0, "a negative margin would cut tokens off"
     padded = {
         "input_ids": F.pad(batch["input_ids"], margins),
         "labels": F.pad(batch["labels"], margins, value=IGNORED),
@@ -90,8 +91,11 @@ class Feed:
                     self._ready.put(ReadyStep(step, [*map(form.apply, step.batches)], tokens))
                     if self._is_closed:
                         return
-            except Exception as error:
-                self._ready.put(error)
+                raise EOFError("the data has no more steps")
+            except BaseException as error:  # a panic in a tokenizer is no Exception
+                self._ready.put(
+                    error if isinstance(error, Exception) else RuntimeError(repr(error))
+                )
 
         # A daemon, since a stream may be waiting for the network when the run ends.
         self._thread = threading.Thread(target=build, name="hfgpt2-feed", daemon=True)

@@ -21,6 +21,9 @@ from hfgpt2.training.stopping import Interrupted, StopRequest
 
 # The first steps of a process compile and capture, and set the pace of a time budget.
 _PROMPT_STEPS = 2
+# Reading late gains nothing on longer steps, and costs several ranks one more of them after a
+# signal, which a scheduler may not allow.
+SLOW_STEP_SECONDS = 1.0
 
 
 @dataclass
@@ -57,12 +60,13 @@ class Ledger:
         self.last: Outcome | None = None
         self._report: Report | None = None
         self._steps = 0
-        self._settled_at = 0.0
+        self._settled_at = self._seconds = 0.0
 
     @property
     def is_prompt(self) -> bool:
         """Whether the present step is booked as soon as it ends."""
-        return not self._is_late or self._steps <= _PROMPT_STEPS
+        is_slow = bool(self.last and self.last.notes.is_slow)
+        return not self._is_late or is_slow or self._steps <= _PROMPT_STEPS
 
     def next_step(self) -> tuple[ReadyStep, Tensor]:
         """With the count of the global batch's targets."""
@@ -119,6 +123,7 @@ class Ledger:
             is_time_to_save=is_time_to_save,
             signal_number=self._stop.pending,
             cannot_read_on=is_shared and not coming,
+            is_slow=is_shared and self._seconds > SLOW_STEP_SECONDS,
         )
         self._report = Report(figures, notes, self._ranks)
         self.open = Entry(self._report, self.began, position, learning_rate, not self.is_prompt)
@@ -129,7 +134,8 @@ class Ledger:
         if entry := self.open:
             self.open, self.last = None, entry.report.read()
             began, self._settled_at = max(entry.began, self._settled_at), time.perf_counter()
-            self._book(entry, self.last, self._settled_at - began)
+            self._seconds = self._settled_at - began
+            self._book(entry, self.last, self._seconds)
 
     def close(self) -> None:
         if hasattr(self, "feed"):

@@ -26,7 +26,9 @@ class Accumulator:
 
     def __init__(self, model: nn.Module, loss: Loss) -> None:
         self._model, self._loss_of = model, loss
-        self.weights: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.names = list(trained)
+        self.weights: list[Tensor] = list(trained.values())
         if len({weight.dtype for weight in self.weights}) > 1:
             raise trial.Rejected("it needs weights of one type")
         self.flat, self.gradients = side_by_side(self.weights)

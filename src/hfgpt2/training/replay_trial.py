@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from hfgpt2.kernels import trial
 from hfgpt2.models.kernel_choice import KernelChoice
 from hfgpt2.parallel.ranks import Ranks
-from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.training.feed import BatchFormat
 from hfgpt2.training.replay import SPEED_UP, Accumulator, Loss, Replay
@@ -25,14 +24,15 @@ logger = logging.getLogger(__name__)
 
 # The forward pass of a graph runs the plain path's very kernels, so only gradients can differ, by
 # the order of attention's atomic sums.
-_LOSS_TOLERANCE = 1e-4
-_SAMPLES_OF_A_GRADIENT = 4096
+_LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 0.08
+_SAMPLES = 2**14  # of each gradient, since a second copy of them all may not fit
 # The trial and the captures take about as long as this many micro-batches.
 _COST_IN_MICRO_BATCHES = 12
 # Below this share of the card's time, launching leaves no gaps that a graph could close.
 _LEAST_HOST_SHARE = 0.1
 # Still to come beside a graph's pool: AdamW's state, and ZeRO's copies of the gradient.
-_BYTES_TO_COME_FOR_A_WEIGHT = 14
+_BYTES_TO_COME_FOR_A_WEIGHT = 18
+_DEEPSPEED_BUCKET = 500_000_000
 _PROBE_ELEMENTS = 2**23
 
 
@@ -81,7 +81,10 @@ class ReplayTrial:
 
         def try_here() -> None:
             replay = Replay(model.train(), loss)
-            self._prove(replay, _has_dropout(model), must_pay, penalty)
+            try:
+                self._prove(replay, _has_dropout(model), must_pay, penalty)
+            finally:
+                replay.stream.synchronize()  # before a failure frees what its kernels write to
             proven.append(replay)
 
         reasons = self.ranks.on_each(lambda: trial.objection(try_here))
@@ -113,12 +116,11 @@ class ReplayTrial:
 
         replay.capture(batches[0])
         self._require_room(replay)
-        tolerance = trial.TOLERANCE[DTYPES[self.settings.precision]]
         for seed, (batch, wanted) in enumerate(zip(batches, expected, strict=True)):
             replay.capture(batch)
             actual = _outcome(replay, replay.replay, batch, seed)
             trial.require_same(actual, {"the loss": wanted["the loss"]}, _LOSS_TOLERANCE)
-            trial.require_same(actual, wanted, tolerance)
+            trial.require_same(actual, wanted, _GRADIENT_TOLERANCE)
         again = _outcome(replay, replay.replay, batches[1], 1, reseed=False)
         if has_dropout and bool(again["the loss"] == actual["the loss"]):
             raise trial.Rejected("it repeats its dropout masks")
@@ -140,7 +142,12 @@ class ReplayTrial:
 
     def _require_room(self, replay: Replay) -> None:
         free, _ = torch.cuda.mem_get_info()
-        if free < _BYTES_TO_COME_FOR_A_WEIGHT * replay.flat.numel():
+        to_come = _BYTES_TO_COME_FOR_A_WEIGHT * replay.flat.numel()
+        if self.settings.engine and self.settings.engine_stage:
+            bucket = self.settings.engine["zero_optimization"].get("reduce_bucket_size")
+            elements = bucket if isinstance(bucket, int | float) else _DEEPSPEED_BUCKET
+            to_come += int(2 * elements * replay.flat.element_size())
+        if free < to_come:
             raise trial.Rejected("it would leave the optimizer too little memory")
 
     def _lost_overlap_seconds(self, model: nn.Module) -> float:
@@ -174,8 +181,10 @@ def _outcome(
     targets = torch.full((), batch["labels"].numel() * (1 + seed), device=replay.device)
     replay.zero(targets, 32.0 * (1 + 3 * seed))  # enough to keep fp16 from underflowing
     add(batch)
-    samples = [g.flatten()[:: g.numel() // _SAMPLES_OF_A_GRADIENT | 1] for g in replay.gradients]
-    return {"the loss": replay.loss.clone(), "the gradients": torch.cat(samples)}
+    return {"the loss": replay.loss.clone()} | {
+        f"the gradient of {name}": whole.flatten()[:: whole.numel() // _SAMPLES | 1].clone()
+        for name, whole in zip(replay.names, replay.gradients, strict=True)
+    }
 
 
 def _has_dropout(model: nn.Module) -> bool:

@@ -38,7 +38,7 @@ from hfgpt2.training.step_report import Figures, Outcome
 from hfgpt2.training.stopping import Interrupted, StopRequest
 from hfgpt2.training.task import make_task
 from hfgpt2.training.trainer import TaskTrainer
-from hfgpt2.training.unsharded import unsharded_stepper
+from hfgpt2.training.unsharded import UnshardedStepper
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _stepper(
 ) -> Stepper:
     if settings.skips_engine:
         model = fast_model(settings, inputs, kernels, checkpoint)
-        return unsharded_stepper(model, settings, ranks.device)
+        return UnshardedStepper(model, settings, ranks.device)
     if ranks.stages == 1:
         return Stepper(fast_model(settings, inputs, kernels, checkpoint), settings)
     from hfgpt2.training.pipeline import StagedStepper  # it imports DeepSpeed
@@ -80,14 +80,12 @@ class Run(TrainerCallback):
         self._test_data = corpus.test
         plan = batch_plan(settings, split, ranks.replica)
         self.limit = step_limit(settings, corpus, split)
+        self._shape = corpus.train.largest_batch(split.micro_batch, corpus.block_size)
 
-        kernels = checked_kernels(
-            settings, inputs, ranks, self._planned_tokens(corpus.block_size), start
-        )
+        kernels = checked_kernels(settings, inputs, ranks, self._planned_tokens(), start)
         arguments = training_arguments(settings, split, self.limit)
         self.stepper = _stepper(settings, inputs, kernels, ranks, start.checkpoint)
         self.model = self.stepper.model
-        self._shape = split.micro_batch, corpus.block_size
         kernels = checked_compiling(
             settings, self.stepper.stock_model, kernels, ranks, self._shape, start
         )
@@ -195,7 +193,7 @@ class Run(TrainerCallback):
             form=batch_format(graphed, self.ranks.device, self._shape),
             vocabulary=self.saver.inputs.config.get_text_config().vocab_size,
             accumulation=split.accumulation,
-            micro_batches=self._planned_tokens(self._shape[1]) / math.prod(self._shape),
+            micro_batches=self._planned_tokens() / math.prod(self._shape),
         ).run(self.model, trainer.task.loss)
         if self.ranks.device.type == "cuda":
             self._kernels = dataclasses.replace(kernels, graphed=bool(trainer.accumulator))
@@ -376,10 +374,10 @@ class Run(TrainerCallback):
             evaluating * (2 if periodic else 1.25) + 2.5 * self.saver.expected_seconds + uploading
         )
 
-    def _planned_tokens(self, block_size: int) -> int:
+    def _planned_tokens(self) -> int:
         """This rank's. Where only a time budget limits the run, a guess at a fast card's speed."""
         split = self.start.split
         by_steps = (self.limit or math.inf) - self.state.step
-        by_steps *= split.micro_batch * split.accumulation * block_size
+        by_steps *= split.accumulation * math.prod(self._shape)
         seconds = (self.settings.run.budget_seconds or math.inf) - self.clock.used()
         return int(max(0, min(by_steps, seconds * 100_000)))

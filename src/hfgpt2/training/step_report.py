@@ -28,6 +28,7 @@ class Notes(NamedTuple):
     is_time_to_save: bool
     signal_number: int
     cannot_read_on: bool
+    is_slow: bool
 
 
 class Outcome(NamedTuple):
@@ -70,7 +71,7 @@ class Report:
         if self._arrived:
             self._arrived.synchronize()
         losses, norms, skips, *columns = self._on_host.T.tolist()
-        tokens, targets, peaks, plans, saves, signals, failures = columns
+        tokens, targets, peaks, plans, saves, signals, failures, slow = columns
         notes = Notes(
             tokens=self._total(tokens),
             next_targets=self._total(targets),
@@ -79,6 +80,7 @@ class Report:
             is_time_to_save=any(saves),
             signal_number=int(max(signals)),
             cannot_read_on=any(failures),
+            is_slow=any(slow),
         )
         return Outcome(sum(losses), norms[0], any(skips), notes)
 

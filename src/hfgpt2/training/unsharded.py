@@ -1,6 +1,7 @@
 """ZeRO's arithmetic on one device, where there is nothing to shard and so no need for its engine.
 
-As under ZeRO, the model and its gradients are in 16 bits and the optimizer has fp32 master weights.
+As under ZeRO, the model and its gradients are in the run's precision, the optimizer has fp32 master
+weights, and a gradient that is not finite makes no update.
 """
 
 import copy
@@ -40,28 +41,26 @@ class _Pair(NamedTuple):
     master: Tensor
 
 
-def unsharded_stepper(model: PreTrainedModel, settings: Settings, device: torch.device) -> Stepper:
-    is_fp32 = settings.precision == "fp32"
-    stepper = Stepper(model, settings) if is_fp32 else MasterStepper(model, settings, device)
-    stepper.wrapper = Alone(model)
-    return stepper
-
-
-class MasterStepper(Stepper):
+class UnshardedStepper(Stepper):
     scale: LateScale | None
 
     def __init__(self, model: PreTrainedModel, settings: Settings, device: torch.device) -> None:
         super().__init__(model, settings)
+        assert settings.engine is not None
+        self.wrapper, dtype = Alone(model), DTYPES[settings.precision]
+        self._is_wide = dtype == torch.float32  # then each weight is its own master
         self._pairs: list[_Pair] = []
         for weight in model.parameters():  # not the buffers: rotary frequencies need fp32
+            exact = weight.data.to(device)
+            weight.data = exact.to(dtype)
             if weight.requires_grad:
-                master = nn.Parameter(weight.data.to(device, torch.float32, copy=True))
+                master = weight if self._is_wide else nn.Parameter(exact.float())
                 self._pairs.append(_Pair(weight, master))
-            weight.data = weight.data.to(device, DTYPES[settings.precision])
         model.to(device)
         self._overflowed: Tensor | bool = False
+        checks_bf16 = settings.engine["bf16"].get("check_grad_overflow", True)
+        self._skips_overflows = checks_bf16 or settings.precision != "bf16"
         if self._is_scaled:
-            assert settings.engine is not None
             self.scale = LateScale(loss_scaler(settings.engine), device)
 
     def attach(self, trainer: Trainer) -> None:
@@ -83,15 +82,22 @@ class MasterStepper(Stepper):
         factor = unscale
         if self._max_norm:
             factor = unscale * (self._max_norm / (norm + _CLIPPING_EPSILON)).clamp(max=1)
-        if self.scale:
+        if self._skips_overflows:
             self._overflowed = overflowed = norm.isfinite().logical_not()
-            self.scale.advance(overflowed)
+            if self.scale:
+                self.scale.advance(overflowed)
             if self._optimizer.defaults.get("fused"):
                 self._optimizer.found_inf = overflowed.float()  # as GradScaler tells it
             elif overflowed:
-                return
-        for piece in _pieces(pairs):
-            self._update_piece(piece, factor)
+                pairs = []
+        if pairs and self._is_wide:
+            torch._foreach_mul_(_gradients(pairs), factor)
+            self._optimizer.step()
+        elif pairs:
+            for piece in _pieces(pairs):
+                self._update_piece(piece, factor)
+        for pair in self._pairs:  # Trainer's own update must find nothing to do
+            pair.weight.grad = None
 
     def _update_piece(self, pairs: list[_Pair], factor: Tensor | float) -> None:
         weights, masters = [pair.weight for pair in pairs], [pair.master for pair in pairs]
