@@ -7,14 +7,14 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-from hfgpt2.data import columns, json_files
+from hfgpt2.data import arrow_files, columns, json_files, tables, token_files, tokens
 from hfgpt2.data.documents import Reader
 from hfgpt2.data.labels import find_labels, label_ids
 from hfgpt2.data.records import Columns, read_records
 from hfgpt2.data.sources import local_source
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
-from tests.support.corpora import encode_rows, tokens_of
+from tests.support.corpora import encode_rows, load, tokens_of
 
 CHATS = [
     {
@@ -92,6 +92,19 @@ def test_nested_text_is_listed_and_then_read_by_its_path(texts, records, ending)
         ("a.csv", "Reviews\nid,review\n1,good film\n", "review", ["good film"]),
         ("a.csv", "Text\n\nid,text\n1,good film\n", None, ["good film"]),
         ("a.csv", "text\nYes, sir\nNo, madam\n", None, ["Yes, sir", "No, madam"]),
+        ("a.csv", "line\nYes, sir\nNo, madam\n", "line", ["Yes, sir", "No, madam"]),
+        (
+            "a.csv",
+            "review\nGood, very\nBad\nOh, my, no\n",
+            None,
+            ["Good, very", "Bad", "Oh, my, no"],
+        ),
+        ("a.csv", "Reviews\n,review\n0,good film\n", "review", ["good film"]),
+        ("a.json", {"text": {"3": "a", "1": "b"}, "label": {"3": 0, "1": 1}}, None, ["a", "b"]),
+        ("a.json", {"0": {"text": "a"}, "1": {"text": "b"}}, None, ["a", "b"]),
+        ("a.csv", "text\nCall, text, or go\nHi, you\n", None, ["Call, text, or go", "Hi, you"]),
+        ("a.json", [["doc-1", "a"], ["doc-2", "b"]], "1", ["a", "b"]),
+        ("a.fasta", ">a\nMK:VA/C?~\n", None, ["|\n", "MK:VA/C?~\n"]),
     ],
 )
 def test_the_right_text(texts, name, content, column, expected):
@@ -109,6 +122,15 @@ LATE = [{"title": "a", "body": None}] * 60 + [{"title": "b", "body": "the real t
         ("a.jsonl", [{"doc_id": "x1", "input_ids": [1, 2]}], "'doc_id', 'input_ids'"),
         ("a.parquet", [{"title": "x", "content": b"the text"}], "'title', 'content'"),
         ("a.json", {"body": "the whole long text", "tags": [{"name": "x"}]}, "'tags.name'"),
+        ("a.csv", "Reviews\n#,review (en)\n1,good\n2,bad\n", r"'#', 'review \(en\)'"),
+        ("a.csv", "Reviews\n,review\n0,good\n1,bad\n", "'', 'review'"),
+        ("a.csv", "Reviews\nid,review,note\n1,good\n2,bad,x\n", "'id', 'review', 'note'"),
+        ("a.csv", "Reviews\nid,review\n1,good\n2,bad\nTotal: 2\n", "'id', 'review'"),
+        ("a.csv", "line\nYes, sir\nNo, madam\n", "whole line is a text, pick 'line'"),
+        ("a.parquet", [{"source": "wiki", "input_ids": [1, 2]}], "save the ids"),
+        ("a.jsonl", [{"docId": "x1", "score": 1}], "'docId', 'score'"),
+        ("a.jsonl", [{"label": "good", "features": [0.5]}], "'label', 'features'"),
+        ("a.jsonl", [*LATE[:60], {"title": "a long title", "text": "b"}], "has text in 'text'"),
         ("a.jsonl", LATE, "row 61: it has text in 'body'"),
         ("a.csv", "title,body\n" + "a,\n" * 60 + "b,the real text\n", "line 62.*in 'body'"),
         ("a.fasta", ">a\nMKV>b two\nMAA\n", "line 2: '>' is no residue"),
@@ -123,6 +145,36 @@ def test_what_would_be_a_guess_is_refused(texts, name, content, message):
 def test_text_that_begins_late_stops_a_classifier_too(records):
     with pytest.raises(UserError, match="row 61: it has text in 'body'"):
         records("a.jsonl", LATE, labelled=False)
+
+
+def test_bytes_may_be_the_text_of_a_classifier(records):
+    with pytest.raises(UserError, match="bytes at 'content'"):
+        records("a.parquet", [{"title": "x", "content": b"the text", "label": 1}])
+
+
+def test_a_bare_list_of_cells_has_no_column_named_text(texts):
+    with pytest.raises(UserError, match="row 1: found"):
+        texts("a.json", [["doc-1", "a"], ["doc-2", "b"]], "text")
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+@pytest.mark.parametrize(("column", "is_same"), [("body", True), ("meta.site", False)])
+def test_a_stream_is_the_same_once_its_guessed_column_is_named(
+    tmp_path, tokenizer, monkeypatch, ending, column, is_same
+):
+    path = write(tmp_path / f"a.{ending}", [{"body": "the text", "meta": {"site": "x"}}] * 2)
+    with monkeypatch.context() as patch:  # as the first release chose
+        for module in (json_files, arrow_files):
+            patch.setattr(module, "choose_column", lambda *_: 0)
+        stored = load(tmp_path, tokenizer, path, streaming=True).fingerprint
+    flags = {"streaming": True, "text_column": column}
+    assert load(tmp_path, tokenizer, path, **flags).is_same_data(stored) == is_same
+    assert not load(tmp_path, tokenizer, path, block_size=8, **flags).is_same_data(stored)
+
+
+def test_names_that_moved_are_still_in_their_old_place():
+    assert tables.read_arrow is arrow_files.read_arrow
+    assert token_files.CHECK_WHOLE_UP_TO_TOKENS == tokens.CHECK_WHOLE_UP_TO_TOKENS
 
 
 def test_tokens_cached_from_a_wrong_guess_are_not_used(tmp_path, tokenizer, monkeypatch):
@@ -159,6 +211,9 @@ def test_what_a_spreadsheet_writes_for_no_value_is_no_class(records, label):
         (["1.000", "1", "1,0"], ["1", "1.000"], [1, 0, 0]),
         (["1.000", "2.000"], ["1", "2"], [0, 1]),
         (["1,000", "0,000"], ["0", "1"], [1, 0]),
+        (["1.000", "0.500", "0.000"], ["0", "1", "0.500"], [1, 2, 0]),
+        (["1,000", "0,500"], ["1", "0,500"], [0, 1]),
+        (["-1.000", "1.000", "0"], ["-1", "0", "1"], [0, 2, 1]),
     ],
 )
 def test_a_thousand_is_not_one(records, written, labels, ids):
@@ -170,9 +225,12 @@ def test_a_thousand_is_not_one(records, written, labels, ids):
     ("content", "expected"),
     [
         ("Call, text, or write\nsecond\nthird\n", ["Call, text, or write", "second", "third"]),
+        ("Call, text, or go\nHi, you\n", ["Call, text, or go", "Hi, you"]),
         ("Call; text\n", ["Call; text"]),
         ("Call,\xa0text\nb\n", ["Call,\xa0text", "b"]),
         ("id, text\n1, one\n", ["one"]),
+        ("row id,text\n1,one\n2\n3\n", ["one", "", ""]),
+        ("sentence\tlabel\none\t1\n", ["one"]),
         ("Title\nid\ttext\n1\tone\n", ["one"]),
     ],
 )

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from hfgpt2.data.cache import Cache
+from hfgpt2.data.encoder import Encoder
 from hfgpt2.data.finding import find_sources
+from hfgpt2.data.inspection import require_text_kept
 from hfgpt2.data.overlap import warn_of_shared_rows
 from hfgpt2.data.records import Record
 from hfgpt2.errors import RunError, UserError
@@ -125,7 +127,10 @@ def test_a_token_file_may_be_touched_but_not_replaced(tmp_path, tokenizer, in_pl
 def test_a_streamed_file_must_stay_as_it_was(tmp_path, tokenizer):
     (path := tmp_path / "a.txt").write_text("one text")
     stream = load(tmp_path, tokenizer, path, streaming=True).train
-    path.write_text("another text")
+    before = global_batches(stream, 1)
+    os.utime(path, (0, 0))  # as a sync client does
+    assert global_batches(stream, 1) == before
+    path.write_text("two text")
     with pytest.raises(RunError, match="changed while in use"):
         global_batches(stream, 1)
 
@@ -149,7 +154,29 @@ def test_a_file_given_twice_under_two_names(tmp_path, tokenizer, caplog, streami
     copy = shutil.copy(first, tmp_path / "b.txt")
     load(tmp_path, tokenizer, first, copy, evaluate=True, streaming=streaming)
     assert f"{copy}, a copy of {first}" in caplog.text
-    assert streaming or "100% of the validation text also stands" in caplog.text
+    assert f"{'at least' if streaming else 'about'} 100% of the validation text" in caplog.text
+
+
+def test_a_stream_is_not_searched_in_its_held_out_part(tmp_path, tokenizer, caplog):
+    (path := tmp_path / "a.txt").write_text("".join(lines(400)))
+    load(tmp_path, tokenizer, path, evaluate=True, streaming=True, line_by_line=True)
+    assert "also stands" not in caplog.text
+
+
+@pytest.mark.parametrize(("highest", "is_noted"), [(9, True), (100, False)])
+def test_character_ids_without_their_table_draw_a_note(
+    tmp_path, model_dir, caplog, highest, is_noted
+):
+    np.arange(1, highest + 1, dtype="<u2").repeat(10).tofile(path := tmp_path / "train.bin")
+    inputs("--model_name_or_path", model_dir, "--train_file", path, "--do_train")
+    assert ("may number characters" in caplog.text) == is_noted
+
+
+def test_letters_that_were_added_as_tokens_count_as_kept(caplog):
+    tokenizer = tasks.word_pieces()
+    tokenizer.add_tokens(["고양이가", "노래한다"])
+    require_text_kept("a.txt", ["고양이가 노래한다 [UNK] " * 10 + "쉰"], Encoder(tokenizer))
+    assert not caplog.text
 
 
 def test_labelled_rows_in_both_parts_are_counted(caplog):

@@ -64,7 +64,12 @@ def _choose(
 
     paths = [list(_text_paths(field.type, field.name)) for field in schema]
     deep = [at for at, kind in enumerate(schema.types) if pa.types.is_nested(kind)]
-    nested = [path for at in deep for path in paths[at]]
+    with_prose = [
+        at
+        for at, kind in enumerate(schema.types)
+        if paths[at] and not (at in deep or _is_binary(kind))
+    ]
+    nested = [path for at, own in enumerate(paths) if at not in with_prose for path in own]
     if wanted and (steps := steps_of(wanted)):
         is_path = not matching(schema.names, wanted)
         found = matching(schema.names, steps[0] if is_path else wanted)
@@ -76,9 +81,8 @@ def _choose(
             and (not is_path or is_map or matching(nested, keys))
         ):
             return schema.names[found[0]], steps[1:] if is_path else []
-    with_prose = [at for at, own in enumerate(paths) if own and at not in deep]
     index = choose_column(name, schema.names, with_prose, wanted, tally, nested)
-    if index not in with_prose or _is_binary(schema.types[index]):
+    if index not in with_prose:
         raise UserError(
             f"{name}: the column {schema.names[index]!r} holds {schema.types[index]}, not text. "
             f"Pick {' or '.join(map(repr, paths[index] * (index in deep))) or 'another'} with "

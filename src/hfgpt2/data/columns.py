@@ -11,7 +11,13 @@ from hfgpt2.errors import UserError
 SAMPLE_ROWS = 50
 _LISTED = 30
 _NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,][-+\d.,:/% eETZ]*")
-_IDENTIFIER = re.compile(r"(.*_)?(id|idx|uid|uuid|guid)")
+_NAMES_NO_TEXT = re.compile(r"(.*_)?(id|idx|uid|uuid|guid)|labels?")
+
+
+class NoTextColumn(UserError):
+    def __init__(self, message: str, sole: str | None = None) -> None:
+        super().__init__(message)
+        self.sole = sole  # the only column with text at the top level, if there is one
 
 
 def matching(columns: Sequence[str], wanted: str | None) -> list[int]:
@@ -52,22 +58,28 @@ def choose_column(
     found = matching(columns, wanted)
     if len(found) == 1:
         return found[0]
-    is_only = not found and not wanted and not nested and len(with_prose) == 1
-    if is_only and not _IDENTIFIER.fullmatch(_folded(columns[with_prose[0]])):
-        tally.columns[columns[with_prose[0]]] += 1
+    sole = columns[with_prose[0]] if len(with_prose) == 1 and not (found or wanted) else None
+    has_ids = bool(matching(columns, "input_ids"))
+    if sole is not None and not (nested or has_ids or _names_no_text(sole)):
+        tally.columns[sole] += 1
         return with_prose[0]
     cause = "several columns are" if found else "no column is"
-    deeper = f" Its rows hold nested text at {listed(nested)}." if nested else ""
-    raise UserError(
+    deeper = f" Its rows hold nested text or bytes at {listed(nested)}." if nested else ""
+    raise NoTextColumn(
         f"{name}: {cause} named {wanted or 'text'!r}. Its columns are {listed(columns)}.{deeper} "
-        "Pick one with --text_column."
+        f"Pick one with --text_column{', or save the ids with numpy.save' * has_ids}.",
+        sole,
     )
+
+
+def _names_no_text(column: str) -> bool:
+    return bool(_NAMES_NO_TEXT.fullmatch(_folded(re.sub("(?<=[a-z])(?=[A-Z])", "_", column))))
 
 
 def refuse_other_text(place: str, column: str, text: object, others: Mapping[str, object]) -> None:
     """For a `column` that was taken because the `others` were blank in the first rows."""
     for path, other in _texts(others, ""):
-        if len(other) > len(text if isinstance(text, str) else ""):
+        if matching([path], None) or len(other) > len(text if isinstance(text, str) else ""):
             raise UserError(
                 f"{place}: it has text in {path[:80]!r}, while the first rows have some only in "
                 f"{column[:80]!r}. Pick one with --text_column."
@@ -75,8 +87,8 @@ def refuse_other_text(place: str, column: str, text: object, others: Mapping[str
 
 
 def nested_paths(rows: Iterable[Mapping[str, object]]) -> list[str]:
-    """Where these rows hold text inside an object or a list."""
-    deep = ({key: v for key, v in row.items() if isinstance(v, dict | list)} for row in rows)
+    """Where these rows hold text inside an object or a list, or bytes, which may be text."""
+    deep = ({key: v for key, v in row.items() if not isinstance(v, str)} for row in rows)
     return list(dict.fromkeys(path for row in deep for path, _ in _texts(row, "")))
 
 
@@ -89,6 +101,8 @@ def _texts(value: object, path: str) -> Iterator[tuple[str, str]]:
             yield from _texts(item, path)
     elif isinstance(value, str) and is_prose(value):
         yield path, value
+    elif isinstance(value, bytes):
+        yield path, value.decode(errors="replace")
 
 
 def steps_of(path: str) -> list[str]:

@@ -1,7 +1,8 @@
 """The data of one run, ready to train and evaluate on."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from hfgpt2.data.blocks import Blocks, Concatenated, Rows
 from hfgpt2.data.cache import Cache, digest
 from hfgpt2.data.encoder import Encoder
-from hfgpt2.data.inspection import inspect_sources
+from hfgpt2.data.inspection import inspect_sources, reads_sole_column
 from hfgpt2.data.order import IndexedData, TrainData
 from hfgpt2.data.overlap import warn_of_shared_tokens
 from hfgpt2.data.packing import pack_cached, pack_in_memory
@@ -42,6 +43,8 @@ class Corpus:
     description: dict[str, Any]  # safe to publish
     test: Blocks | None = None
     first_example: str = ""  # decoded from its tokens
+    # Whether a stored run's fingerprint, although it is another, stands for the same blocks.
+    is_same_data: Callable[[str], bool] = lambda _: False
 
 
 def load_corpus(
@@ -109,7 +112,7 @@ def load_corpus(
         return blocks
 
     train: TrainData | None = None
-    content = first_example = ""
+    content = unflagged_content = first_example = ""
     if streams and (need_train or holds_out):
         cut: Any = partial(Concatenated, block_size=length)
         if settings.packing == "isolated":
@@ -119,6 +122,11 @@ def load_corpus(
             first_example = encoder.decode(encoder.reference(text)[:length])
         validation = stream.hold_out() if holds_out else validation
         content = text_fingerprint(train_files, settings, cache, stream.start)
+        unflagged = replace(settings, text_column=None)
+        unflagged_content = text_fingerprint(train_files, unflagged, cache, stream.start)
+        if need_train and validation:
+            searched = stream.beginning()
+            warn_of_shared_tokens(searched, validation.tokens, encoder.end_id, is_whole=False)
         megabytes = sum(file.size for file in train_files) / 1e6
         logger.info(
             "Train data: a stream of %d files, %s MB.", len(train_files), f"{megabytes:,.1f}"
@@ -134,13 +142,23 @@ def load_corpus(
             warn_of_shared_tokens(split.tokens, validation.tokens, encoder.end_id)
         content = split.fingerprint
     vocabulary = encoder.vocabulary_fingerprint(encoder.size)
+
+    def fingerprint(content: str) -> str:
+        return digest(content, vocabulary, block_size, settings.packing, settings.max_train_samples)
+
+    def is_same_data(stored: str) -> bool:
+        """A stream's fingerprint includes --text_column, which a stored run may not have needed."""
+        is_unflagged = stored == fingerprint(unflagged_content)
+        return is_unflagged and reads_sole_column(train_files, settings, encoder)
+
     return Corpus(
         train if need_train else None,
         blocks_of("validation", validation, settings.max_eval_samples) if validation else None,
         block_size,
-        digest(content, vocabulary, block_size, settings.packing, settings.max_train_samples),
+        fingerprint(content),
         description,
         first_example=first_example,
+        is_same_data=is_same_data,
     )
 
 

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _SET_UP_PAYS_FROM_CHARACTERS = 1 << 21
 _MOST_UNKNOWN_SHARE = 0.05
+_UNKNOWN_TEXTS = ("<unk>", "[UNK]")
 
 
 class Piece(NamedTuple):
@@ -84,8 +85,9 @@ class Encoder:
         return max(256, 4 * max(map(len, self.vocabulary)))
 
     @property
-    def added_texts(self) -> list[str]:
-        return list(self._tokenizer.get_added_vocab())
+    def special_texts(self) -> list[str]:
+        added = self._tokenizer.added_tokens_decoder.values()
+        return [*(token.content for token in added if token.special), *_UNKNOWN_TEXTS]
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """As the model sees them, special tokens included."""
@@ -93,7 +95,7 @@ class Encoder:
 
     def decode_known(self, ids: Sequence[int]) -> str:
         """Without the unknown token, which not every tokenizer declares as such."""
-        unknown = {self._tokenizer.unk_token_id, *map(self.vocabulary.get, ("<unk>", "[UNK]"))}
+        unknown = {self._tokenizer.unk_token_id, *map(self.vocabulary.get, _UNKNOWN_TEXTS)}
         return self.decode([id_ for id_ in ids if id_ not in unknown])
 
     def token_starts(self, text: str) -> Sequence[int]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hfgpt2.data.columns import NoTextColumn
 from hfgpt2.data.documents import Reader
 from hfgpt2.data.encoder import Encoder
 from hfgpt2.data.sources import TOKEN_KINDS, Source
@@ -53,12 +54,28 @@ def _beginning(reader: Reader, source: Source) -> list[str]:
     return [text for text in texts if text.strip()]
 
 
+def reads_sole_column(sources: Sequence[Source], settings: DataSettings, encoder: Encoder) -> bool:
+    """Whether --text_column only names what a run without it has read: the column named text,
+    else the only one with text at the top level."""
+
+    def beginning(source: Source, column: str | None) -> list[str]:
+        reader = Reader(replace(settings, text_column=column), encoder.end_text)
+        try:
+            return _beginning(reader, source)
+        except NoTextColumn as error:
+            return beginning(source, error.sole) if error.sole and not column else []
+        except UserError:
+            return []
+
+    return all(beginning(each, None) == beginning(each, settings.text_column) for each in sources)
+
+
 def require_text_kept(
     name: str, sample: Sequence[str], encoder: Encoder, *, may_refuse: bool = True
 ) -> None:
     """Letters and digits are counted, not compared: a tokenizer may change case and accents."""
-    marks = sorted(encoder.added_texts, key=len, reverse=True)
-    marked = re.compile("|".join(re.escape(mark) for mark in marks if mark.strip()) or "$^")
+    marks = sorted(encoder.special_texts, key=len, reverse=True)
+    marked = re.compile("|".join(re.escape(mark) for mark in marks if mark.strip()))
     texts = [marked.sub(" ", text) for text in sample]
     kept = [encoder.decode_known(encoder.reference(text)) for text in texts]
     counts = [(_letters(text), _letters(back)) for text, back in zip(texts, kept, strict=True)]

@@ -59,7 +59,10 @@ def read_json(text: TextIO, name: str, wanted: str | None, tally: Tally) -> Iter
                 continue
             cell = joined_text(values_at(found, []), column, place) if wanted else found[0]
         elif isinstance(cell, list):  # a chat may be a bare list of messages
-            if not (wanted and (found := values_at(cell, steps))):
+            messages = [item for item in cell if isinstance(item, dict)]
+            if not (
+                wanted and (found := values_at(messages if steps == ["text"] else cell, steps))
+            ):
                 raise no_text_at(cell, "", place)
             cell = joined_text(found, column, place)
         if not isinstance(cell, str | None):
@@ -97,10 +100,19 @@ def _loosely(row: dict[str, object], column: str) -> object:
     return next(iter(_cell_in(row, column)), None)
 
 
+def _is_numbered(cell: object) -> bool:
+    return isinstance(cell, dict) and bool(cell) and all(map(str.isdecimal, cell))
+
+
 def _wrapped_rows(value: object, wanted: str | None, name: str) -> list[object] | None:
-    """The rows in {"data": [...]} or {"text": [...]}."""
+    """The rows in {"data": [...]} or {"text": [...]}, or numbered, as pandas writes them."""
     if not isinstance(value, dict):
         return None
+    if _is_numbered(value):
+        return list(value.values())
+    if value and all(map(_is_numbered, value.values())):
+        numbers = dict.fromkeys(number for column in value.values() for number in column)
+        return [{key: column.get(number) for key, column in value.items()} for number in numbers]
     if (cell := _loosely(value, wanted or "text")) is not None:
         return cell if isinstance(cell, list) else None
     lists = {key: cell for key, cell in value.items() if isinstance(cell, list) and cell}

@@ -30,13 +30,13 @@ def label_of(record: Record) -> str:
 
 
 def _labels_of(records: Sequence[Record]) -> list[str]:
-    """Where every label has three decimals, as in 0.000 and 1.000, none is a thousand."""
-    written = {(record.label or "").strip() for record in records}
-    has_decimals = all(re.fullmatch(r"[-+]?\d+\.000", label) for label in written) or (
-        "0,000" in written and all(re.fullmatch(r"[-+]?\d+,000", label) for label in written)
-    )
+    """Where all labels have three decimals, as 0.500 and 1.000 do, none is a thousand."""
+    written = {(record.label or "").strip() for record in records} - {"0"}
+    mark = "," if any(re.match(r"[-+]?0,", label) for label in written) else "."
     labels = list(map(label_of, records))
-    return [re.sub("[.,]000", "", label) for label in labels] if has_decimals else labels
+    if all(re.fullmatch(rf"[-+]?\d+[{mark}]\d\d\d", label) for label in written):
+        return [label.removesuffix(f"{mark}000") for label in labels]
+    return labels
 
 
 def find_labels(records: Sequence[Record], known: Sequence[str] = ()) -> list[str]:

@@ -19,9 +19,11 @@ _FILTER_BITS = 20
 _ADVICE = "so the validation scores will look better than the model is. Remove the repeats"
 
 
-def warn_of_shared_tokens(train: Tokens, validation: Tokens, end_id: int | None) -> None:
-    """Looks for some passages of the validation data, in all the training data or, if there is
-    much, in stretches from all over it."""
+def warn_of_shared_tokens(
+    train: Tokens, validation: Tokens, end_id: int | None, *, is_whole: bool = True
+) -> None:
+    """Looks for some passages of the validation data, in all of `train` or, if there is much, in
+    stretches from all over it."""
     passages = np.array(list(_passages(validation, end_id)), np.uint64)
     if not len(passages):
         return
@@ -33,9 +35,10 @@ def warn_of_shared_tokens(train: Tokens, validation: Tokens, end_id: int | None)
         for hashes in _hashes(train.read(start, start + _STRETCH_TOKENS + max(_LENGTHS))):
             found |= np.isin(passages, hashes[may_match[_slots(hashes)]])
     if found.mean() >= _NOTED_SHARE:
+        is_all_searched = is_whole and step == _STRETCH_TOKENS
         logger.warning(
             "%s %.0f%% of the validation text also stands in the training data, %s.",
-            *("about" if step == _STRETCH_TOKENS else "at least", 100 * found.mean(), _ADVICE),
+            *("about" if is_all_searched else "at least", 100 * found.mean(), _ADVICE),
         )
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from hfgpt2.data.columns import (
     is_blank,
     is_prose,
     joined_text,
+    listed,
     matching,
     nested_paths,
     refuse_other_text,
@@ -133,12 +135,13 @@ def _read_table(
 def _has_header(lines: list[str], columns: Columns) -> bool:
     """In a text file. A sentence may have the word "text" between commas too."""
     first = next((line for line in lines if line.strip()), "").strip()
-    if columns.texts(first.split("\t")):
+    cells = first.split("\t")
+    if columns.texts(cells) or (len(cells) > 1 and columns.labels(cells)):
         return True
     for at, line in enumerate(lines):
         is_first = line.strip() == first
-        is_bare = is_first and len(first.split()) == 1
         for mark in "\t,;" if is_first else "\t":
+            is_bare = is_first and not re.search(rf"{mark}\s", first)
             if columns.texts(line.split(mark)) and (is_bare or is_table(lines[at:], mark)):
                 return True
     return False
@@ -213,7 +216,7 @@ def _choose_columns(
     source: Source, table: Table, columns: Columns, tally: Tally, labelled: bool
 ) -> tuple[int, int | None, int | None]:
     header, rows = table
-    listed = ", ".join(repr(column[:40]) for column in header[:30])
+    names = listed(header)
 
     def only(found: list[int], name: str, flag: str, needed: bool) -> int | None:
         if len(found) == 1 or not (found or needed):
@@ -221,9 +224,9 @@ def _choose_columns(
         cause = "several columns are" if found else "no column is"
         error = Unlabelled if flag == "--label_column" and not found else UserError
         first_rows = (dict(zip(header, row, strict=False)) for _, row in rows[:SAMPLE_ROWS])
-        paths = ", ".join(map(repr, nested_paths(first_rows)[:30]))
+        paths = listed(nested_paths(first_rows))
         raise error(
-            f"{source.name}: {cause} named {name!r}. Its columns are {listed}"
+            f"{source.name}: {cause} named {name!r}. Its columns are {names}"
             f"{paths and f', with nested text at {paths}'}. Pick one with {flag}, or add a header."
         )
 
@@ -244,7 +247,7 @@ def _choose_columns(
             cells = {header[at]: row[at] for at in unseen}
             refuse_other_text(f"{source.name}, row {count}", header[text], row[text], cells)
     if text == label or (columns.pair and pair in (text, label)):
-        raise UserError(f"{source.name}: two flags name the same column. Its columns are {listed}.")
+        raise UserError(f"{source.name}: two flags name the same column. Its columns are {names}.")
     return text, None if pair == text else pair, label
 
 

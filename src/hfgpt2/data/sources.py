@@ -12,7 +12,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -54,11 +53,13 @@ class Source:
     compression: str
     size: int
     modified_ns: int | None = field(default=None, kw_only=True, compare=False)
+    _digests: list[str] = field(default_factory=list, init=False, compare=False, repr=False)
 
     def open(self) -> BinaryIO:
         """A stream opens it again in each epoch, and it must still be the file that was hashed."""
         now = Path(self.path).stat()
-        if self.modified_ns and (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):
+        is_touched = (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns)
+        if self.modified_ns and is_touched and self._hash() not in self._digests:
             raise RunError(
                 f"{self.name}: it was changed while in use. Put it back as it was, and run the "
                 "same command again."
@@ -82,18 +83,21 @@ class Source:
 
     def digest(self, cache: Cache) -> str:
         """A hash of the content. That of a large file is remembered until the file is touched."""
-        if self.size < _REHASH_BELOW_BYTES or self.path.startswith("/dev/"):
-            return self._hash
+        if not self._digests:
+            is_quick = self.size < _REHASH_BELOW_BYTES or self.path.startswith("/dev/")
+            self._digests.append(self._hash() if is_quick else self._remembered_hash(cache))
+        return self._digests[0]
+
+    def _remembered_hash(self, cache: Cache) -> str:
         stat = Path(self.path).stat()
         identity = digest(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         with cache.entry(f"hash-{identity}.json") as memo:
             if not cache.is_fresh(memo):
-                write_json(memo, self._hash)
+                write_json(memo, self._hash())
             return json.loads(memo.read_bytes())
 
-    @cached_property
     def _hash(self) -> str:
-        with self.open() as file:
+        with Path(self.path).open("rb") as file:
             return file_digest(file)
 
 

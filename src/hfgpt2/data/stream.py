@@ -114,6 +114,15 @@ class Stream(TrainData):
         tokens = self._encode(pieces)
         return Split(tokens, documents, digest(pieces, self._encoder.fingerprint))
 
+    def beginning(self) -> Tokens:
+        """The first training text, in the files' own order."""
+        pieces, size = [], 0
+        for _, piece in self._pieces(self._reader(), range(len(self._sources)), self.start):
+            pieces.append(piece)
+            if (size := size + len(piece.text)) >= WINDOW_CHARACTERS // 4:
+                break
+        return self._encode(pieces)
+
     def steps_per_epoch(self, plan: BatchPlan) -> None:
         return None
 

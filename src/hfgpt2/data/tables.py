@@ -8,8 +8,10 @@ from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import TextIO
 
+from hfgpt2.data.arrow_files import read_arrow as read_arrow
 from hfgpt2.data.columns import (
     SAMPLE_ROWS,
+    NoTextColumn,
     choose_column,
     is_blank,
     is_prose,
@@ -21,11 +23,6 @@ from hfgpt2.data.quoting import OPENS_QUOTATION, has_quoting
 from hfgpt2.data.text_files import Tally, read_lines
 from hfgpt2.errors import UserError
 from hfgpt2.settings import limits
-
-__all__ = [
-    *("SAMPLE_ROWS", "choose_column", "csv_rows", "is_prose", "is_table", "matching"),
-    *("read_arrow", "read_csv"),
-]
 
 logger = logging.getLogger(__name__)
 
@@ -97,13 +94,18 @@ def csv_rows(
     return delimiter, parser.rows(lines(), quoted=True)
 
 
-def is_table(lines: Sequence[str], delimiter: str) -> bool:
-    """Whether these lines are a header of several cells, and rows that are as wide."""
+def is_table(lines: Sequence[str], delimiter: str, *, ragged: bool = False) -> bool:
+    """Whether these lines are a header of several cells, and rows that are as wide. If `ragged`,
+    they may lack cells at their end, and a few may be footers."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     widths = [len(row) for row in reader if any(row)]
     if len(widths) > 2 and len(lines) >= SAMPLE_ROWS - _MOST_TITLES:
         widths.pop()  # the sample may end inside it
-    return len(widths) > 1 and widths[0] > 1 and len(set(widths)) == 1
+    if len(widths) < 2 or widths[0] < 2:
+        return False
+    if not ragged:
+        return len(set(widths)) == 1
+    return max(widths) == widths[0] and sum(width > 1 for width in widths) >= 0.75 * len(widths)
 
 
 def _is_column_name(cell: str) -> bool:
@@ -126,7 +128,7 @@ def _find_header(
     head: list[str], is_header: Callable[[list[str]], bool], name: str
 ) -> tuple[int, str]:
     """The number of lines above the header, and the delimiter."""
-    below = _header_below_titles(head)
+    below = _header_below_titles(head, ragged=False)
     if below and is_header(_cells(head[below[0]], below[1])):
         return below  # although the title may be a column's name too
     for index, line in enumerate(head):
@@ -138,25 +140,28 @@ def _find_header(
                     return index, delimiter
         if line.count('"') % 2:  # what follows is inside a cell
             break
-    if below:
-        raise UserError(
-            f"{name}: line {below[0] + 1} may be a header below a title. Its columns are "
-            f"{listed(_cells(head[below[0]], below[1]))}. Pick one with --text_column."
-        )
     index = next((i for i, line in enumerate(head) if line.strip(_DELIMITERS + " \n")), 0)
+    if below := _header_below_titles(head, ragged=True):
+        title = head[index].strip()
+        raise NoTextColumn(
+            f"{name}: line {below[0] + 1} may be a header below a title. Its columns are "
+            f"{listed(_cells(head[below[0]], below[1]))}. Pick one with --text_column or, if each "
+            f"whole line is a text, pick {title[:80]!r}.",
+            title,
+        )
     return index, _widest(head[index])
 
 
-def _header_below_titles(head: list[str]) -> tuple[int, str] | None:
-    """The first line of several short names, if lines of one cell stand above it, and a table
-    below."""
+def _header_below_titles(head: list[str], *, ragged: bool) -> tuple[int, str] | None:
+    """The first line of several cells, if lines of one cell stand above it, and a table below."""
     has_title = False
     for index, line in enumerate(head[: _MOST_TITLES + 1]):
         delimiter = _widest(line)
-        if (width := _width(line, delimiter)) > 1:
-            names = (cell.strip().replace(" ", "_") for cell in _cells(line, delimiter))
-            is_found = all(map(_is_column_name, names)) and is_table(head[index:], delimiter)
-            return (index, delimiter) if has_title and is_found else None
+        width = _width(line, delimiter)
+        # pandas leaves the name of its index empty.
+        if width > 1 or (width and has_title and line.startswith(delimiter)):
+            is_found = has_title and is_table(head[index:], delimiter, ragged=ragged)
+            return (index, delimiter) if is_found else None
         if line.count('"') % 2:
             break
         has_title = has_title or bool(width and line.strip())

@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 READ_CHARACTERS = 1 << 16
 FASTA_WIDTH = 60
-_NO_RESIDUE = re.compile(r"[^A-Za-z*.\s-]")
+# Besides letters: a stop, the marks of a gap or an unknown, and those between a complex's chains.
+_NO_RESIDUE = re.compile(r"[^A-Za-z*.~?:/\s-]")
 
 # Some text, and whether its document ends with it.
 Fragment = tuple[str, bool]

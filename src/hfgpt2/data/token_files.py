@@ -12,13 +12,9 @@ from hfgpt2.data.cache import Cache, beside
 from hfgpt2.data.encoder import Encoder
 from hfgpt2.data.sources import SIDECAR, Source
 from hfgpt2.data.token_archives import unpacked
+from hfgpt2.data.tokens import CHECK_WHOLE_UP_TO_TOKENS as CHECK_WHOLE_UP_TO_TOKENS
 from hfgpt2.data.tokens import SCAN_TOKENS, TokenFile, stamp_of
 from hfgpt2.errors import UserError
-
-__all__ = [
-    *("CHECK_WHOLE_UP_TO_TOKENS", "SIDECAR_VERSION"),
-    *("check_for_character_ids", "open_token_file", "read_sidecar"),
-]
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +22,7 @@ SIDECAR_VERSION = 1
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _NEO_ROW_LENGTHS = (2048, 2049)
+_BYTE_VALUES = 256
 
 
 def open_token_file(
@@ -142,9 +139,17 @@ def _open_npy(path: Path, name: str) -> TokenFile:
 def check_for_character_ids(file: TokenFile, name: str, encoder: Encoder, pretrained: bool) -> None:
     """nanoGPT numbers a text's characters, and keeps that table in meta.pkl. Some of its forks
     write one beside real tokens too, but those reach all over the vocabulary."""
-    if not file.path.with_name("meta.pkl").exists() or beside(file.path, SIDECAR).exists():
+    if beside(file.path, SIDECAR).exists():
         return
     if (highest := int(file[:SCAN_TOKENS].max())) >= encoder.size / 2:
+        return
+    if not file.path.with_name("meta.pkl").exists():
+        if pretrained and highest < min(_BYTE_VALUES, encoder.size / 20):
+            logger.warning(
+                "%s: its ids end at %d, so they may number characters or bytes, and not this "
+                "tokenizer's tokens. If so, give the text itself.",
+                *(name, highest),
+            )
         return
     cause = (
         f"{name}: meta.pkl lies beside it and its ids end at {highest:,}, so they are nanoGPT's "

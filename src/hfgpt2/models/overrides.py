@@ -41,7 +41,7 @@ def apply_overrides(config: PreTrainedConfig, overrides: dict[str, str]) -> PreT
         raise UserError(f"--config_overrides: {cause.rstrip('.')}. Correct that value.") from error
 
 
-def _fit_layer_lists(config: PreTrainedConfig, values: dict[str, Any], given: set[str]) -> None:
+def _fit_layer_lists(config: PreTrainedConfig, values: dict[str, object], given: set[str]) -> None:
     """Such as Qwen's layer_types, which has an entry for each layer. Its pattern repeats."""
     key = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     before, count = getattr(config, key, None), values.get(key)

@@ -91,7 +91,7 @@ def _whole_characters(text: str, where: str) -> str:
         raise UserError(f"{where}: an escape in it is half a character. Remove it.") from None
 
 
-def _content(node: yaml.Node, where: str) -> Any:
+def _content(node: yaml.Node, where: str) -> object:
     if isinstance(node, yaml.SequenceNode):
         return [_content(item, where) for item in node.value]
     if isinstance(node, yaml.MappingNode):
@@ -99,7 +99,7 @@ def _content(node: yaml.Node, where: str) -> Any:
     return node.value
 
 
-def _nested_value(node: yaml.Node, where: str) -> Any:
+def _nested_value(node: yaml.Node, where: str) -> object:
     try:
         value = yaml.constructor.SafeConstructor().construct_document(node)
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as in `!!int x`
