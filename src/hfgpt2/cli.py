@@ -10,17 +10,16 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 from tqdm import tqdm
 
 from hfgpt2 import __version__
-from hfgpt2.errors import RunError, UserError, full_disk
+from hfgpt2.errors import RunError, UserError, causes, full_disk
 from hfgpt2.parallel import launcher
 from hfgpt2.settings.flags import suggestion
-from hfgpt2.settings.paths import is_utf8
+from hfgpt2.settings.paths import is_utf8, not_utf8
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -49,11 +48,10 @@ def main(argv: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may not fit the locale
     try:
         with launcher.watched():
-            _require_utf8(words)
             _dispatch(words)
             sys.stdout.flush()
     except RunError as error:
-        _fail(str(error), error.exit_code)
+        _fail(str(_undecodable(error) or error), error.exit_code)
     except KeyboardInterrupt:
         _fail("interrupted.", 130)
     except BrokenPipeError:
@@ -77,24 +75,15 @@ def _explained(error: Exception) -> RunError | None:
             f"{str(error.filename)[:60]!r}... is too long for a file's name. "
             "Give a shorter path; if it is the text itself, save it in a file and name that."
         )
-    if isinstance(error, UnicodeEncodeError) and not is_utf8(error.object):
-        return _not_utf8(error.object[max(0, error.start - 80) : error.end + 80])
+    return _undecodable(error)
+
+
+def _undecodable(error: Exception) -> UserError | None:
+    """Python takes any file name, but the libraries that are written in Rust do not."""
+    for cause in causes(error):
+        if isinstance(cause, UnicodeEncodeError) and not is_utf8(cause.object):
+            return not_utf8(cause.object[max(0, cause.start - 80) : cause.end + 80])
     return None
-
-
-def _require_utf8(words: list[str]) -> None:
-    for word in words:
-        # A data file is opened by Python itself, which takes any name.
-        if not is_utf8(word) and not any(Path(n).is_file() for n in (word, word.partition("=")[2])):
-            raise _not_utf8(word)
-
-
-def _not_utf8(text: str) -> UserError:
-    shown = text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
-    return UserError(
-        f"{shown}: this is not UTF-8. If it is a path, rename it; if it is text, set the "
-        "terminal to UTF-8."
-    )
 
 
 def _drop_output() -> None:

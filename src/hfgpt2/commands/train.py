@@ -25,9 +25,10 @@ from hfgpt2.publishing import card, quota
 from hfgpt2.publishing.hub import Hub
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.optimizers import check_installed
-from hfgpt2.settings.paths import require_utf8_path
+from hfgpt2.settings.paths import require_utf8
 from hfgpt2.settings.resolve import Settings, resolve_settings
 from hfgpt2.storage import atomic
+from hfgpt2.storage.replacing import finish_move
 from hfgpt2.training import output_folder
 from hfgpt2.training.agreement import agreed_start
 from hfgpt2.training.checkpoints import Saver, WriteFailed
@@ -45,8 +46,10 @@ logger = logging.getLogger(__name__)
 
 def main(argv: list[str]) -> None:
     settings = resolve_settings(argv)
-    require_utf8_path("--output_dir", settings.output_dir)
     if settings.trainer["do_train"]:
+        require_utf8("--output_dir", settings.output_dir.absolute())  # as a checkpoint is loaded
+        require_utf8("--prompt", settings.run.prompt)
+        finish_move(settings.output_dir)  # It may hold the model that the run starts from.
         check_installed(settings.trainer["optim"])
         check_lora(settings.model, settings.lora, settings.output_dir)
     tokenizer, config = describe_model(settings)

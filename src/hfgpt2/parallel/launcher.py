@@ -16,13 +16,14 @@ _TORCH_LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
     *("accelerate", "accelerate-launch", "accelerate.commands.launch"),
 }
-# The fields of a `Place` under OpenMPI, MVAPICH, and MPICH or Intel MPI.
-_MPI_VARIABLES = (
+# The fields of a `Place` under OpenMPI, MVAPICH, MPICH or Intel MPI, and Cray's mpiexec.
+MPI_VARIABLES = (
     *(
         [f"{mpi}_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
         for mpi in ("OMPI", "MV2")
     ),
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+    ["PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"],
 )
 # The time that DeepSpeed's and PyTorch's own launchers allow between SIGTERM and SIGKILL.
 _GRACE_SECONDS = 30
@@ -58,8 +59,14 @@ def task_place() -> Place | None:
     return found if found and found.world_size > 1 else None
 
 
+def is_srun_task() -> bool:
+    """Whether each rank is a task of its own, to which Slurm may have bound a GPU."""
+    task, here = _slurm_place(), place()
+    return task is not None and (task.rank, task.world_size) == (here.rank, here.world_size)
+
+
 def _mpi_place() -> Place | None:
-    for names in _MPI_VARIABLES:
+    for names in MPI_VARIABLES:
         if all(name in os.environ for name in names):
             return Place(*(int(os.environ[name]) for name in names))
     return None

@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 
 from hfgpt2.compat import onednn
-from hfgpt2.errors import RunError
+from hfgpt2.errors import RunError, UserError
 from hfgpt2.parallel import cores
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.rendezvous import group_environment
+from hfgpt2.settings import hardware
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ def joined(
     # Libraries import DeepSpeed unasked, and it announces a guessed device on standard output.
     os.environ["DS_ACCELERATOR"] = device_type
     if device_type == "cuda":
-        device = torch.device("cuda", here.local_rank)
+        device = torch.device("cuda", hardware.card_index())
         torch.cuda.set_device(device)
     else:
         device = torch.device("cpu")
@@ -131,7 +132,7 @@ def joined(
     _share_cores(here.local_size)
 
     backend = backend or ("nccl" if device_type == "cuda" else "gloo")
-    with group_environment(), _explained_lost_peer(here.world_size):
+    with group_environment(device.index, backend), _explained_failures(here.world_size):
         _start_group(backend, timedelta(seconds=timeout_seconds), use_deepspeed)
         yield Ranks(here.rank, here.world_size, device)
         # Not after a failure: the other ranks may be inside a collective, and this would hang.
@@ -154,7 +155,7 @@ def _start_group(backend: str, timeout: timedelta, use_deepspeed: bool) -> None:
 
 
 @contextmanager
-def _explained_lost_peer(world_size: int) -> Iterator[None]:
+def _explained_failures(world_size: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -162,6 +163,11 @@ def _explained_lost_peer(world_size: int) -> Iterator[None]:
             raise RunError(
                 f"port {os.environ['MASTER_PORT']}, where the ranks meet, is in use. Choose "
                 "another with the launcher's --master_port, or with MASTER_PORT."
+            ) from None
+        if "Duplicate GPU detected" in str(error):
+            raise UserError(
+                "two ranks were given the same GPU. Start one rank for each: with srun, add "
+                "--gpus-per-task 1, or make --ntasks-per-node equal to --gpus-per-node."
             ) from None
         if world_size == 1 or not (found := _LOST_PEER.search(str(error))):
             raise

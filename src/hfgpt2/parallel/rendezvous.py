@@ -6,9 +6,10 @@ import socket
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from hfgpt2.errors import UserError
-from hfgpt2.parallel.launcher import Place, task_place
+from hfgpt2.parallel.launcher import MPI_VARIABLES, Place, task_place
 
 # Ports below the kernel's ephemeral range, which outgoing connections take at any time.
 _PORTS = range(20_000, 30_000)
@@ -18,8 +19,9 @@ _ACCELERATE_SETTINGS = re.compile(r"ACCELERATE_(USE_|DEEPSPEED_|CONFIG_DS|GRADIE
 
 
 @contextmanager
-def group_environment() -> Iterator[None]:
-    """Set the variables that PyTorch and DeepSpeed read, and hide Accelerate's for the block."""
+def group_environment(card: int | None = None, backend: str = "gloo") -> Iterator[None]:
+    """Set the variables that PyTorch and DeepSpeed read. For the block, hide those from which the
+    libraries would draw conclusions of their own."""
     if here := task_place():
         os.environ.update(
             MASTER_ADDR=os.environ.get("MASTER_ADDR") or _first_host(here),
@@ -30,6 +32,11 @@ def group_environment() -> Iterator[None]:
             LOCAL_WORLD_SIZE=str(here.local_size),
         )
     hidden = _take_accelerate_settings()
+    if backend != "mpi":
+        names = os.environ.keys() & chain(*MPI_VARIABLES)
+        hidden |= {name: os.environ.pop(name) for name in names}
+    if card is not None and "LOCAL_RANK" in os.environ:  # They take it for the GPU's index.
+        hidden["LOCAL_RANK"], os.environ["LOCAL_RANK"] = os.environ["LOCAL_RANK"], str(card)
     try:
         yield
     finally:

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from hfgpt2.errors import UserError
-from hfgpt2.settings.paths import require_utf8_path
+from hfgpt2.settings.paths import require_utf8
 from hfgpt2.storage import atomic
 
 
 def check_destination(output: Path, source: Path, *, overwrite: bool) -> None:
-    require_utf8_path("--output_dir", output)
+    require_utf8("--output_dir", output)
     if not output.exists():
         return
     if not output.is_dir():

@@ -2,7 +2,6 @@
 
 import json
 import os
-from typing import Any
 
 from hfgpt2.errors import UserError
 from hfgpt2.settings.shipped import shipped
@@ -15,13 +14,13 @@ _NUMBERS = {
 }
 
 
-def accelerate_flags() -> dict[str, Any]:
+def accelerate_flags() -> dict[str, object]:
     for engine in filter(_uses, _OTHER_ENGINES):
         raise UserError(
             f"accelerate launch --use_{engine.lower()}: models are sharded by ZeRO here. Launch "
             "with --use_deepspeed --zero_stage 3 instead, or correct `accelerate config`."
         )
-    values: dict[str, Any] = {}
+    values: dict[str, object] = {}
     if _uses("CPU"):
         values["use_cpu"] = True
     if _uses("DEEPSPEED"):
@@ -55,7 +54,7 @@ def _zero_json() -> str:
     stage = _asked("DEEPSPEED_ZERO_STAGE") or "2"
     if stage not in ("0", "1", "2", "3"):
         raise UserError(f"accelerate launch --zero_stage {stage}: give 0, 1, 2 or 3.")
-    sharding: dict[str, Any] = {"stage": int(stage)}
+    sharding: dict[str, object] = {"stage": int(stage)}
     if path := shipped("deepspeed").get(f"zero{stage}"):
         sharding = json.loads(path.read_bytes())["zero_optimization"]
     for part in ("optimizer", "param"):

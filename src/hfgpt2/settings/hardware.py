@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from hfgpt2.errors import UserError
-from hfgpt2.parallel.launcher import place
+from hfgpt2.parallel.launcher import is_srun_task, place
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +51,19 @@ def device_type(use_cpu: bool) -> str:
     return "cuda" if torch.cuda.is_available() and not use_cpu else "cpu"
 
 
+def card_index() -> int:
+    """This rank's GPU, among those that it sees."""
+    return 0 if _sees_own_card_only() else place().local_rank
+
+
+def _sees_own_card_only() -> bool:
+    """As under `srun --gpus-per-task 1`. If it is the same one for two tasks, NCCL says so."""
+    return is_srun_task() and torch.cuda.device_count() == 1
+
+
 def check_cards(device: str, local_ranks: int) -> None:
-    if device == "cuda" and local_ranks > (cards := torch.cuda.device_count()):
+    cards = torch.cuda.device_count() if device == "cuda" else local_ranks
+    if local_ranks > cards and not _sees_own_card_only():
         raise UserError(f"{local_ranks} ranks cannot share {cards} GPUs. Launch with {cards}.")
     for index, card in enumerate(_cards() if device == "cuda" else ()):
         if fault := missing_kernels(card.capability):

@@ -17,10 +17,14 @@ def is_utf8(text: str) -> bool:
     return text == text.encode(errors="replace").decode()
 
 
-def require_utf8_path(flag: str, path: Path) -> None:
-    """The folders above it count too."""
-    if not is_utf8(name := str(path.absolute())):
-        raise UserError(
-            f"{flag} {os.fsencode(name).decode(errors='backslashreplace')}: this path is not "
-            "UTF-8, so a model cannot be saved or loaded there. Rename it, or choose another."
-        )
+def require_utf8(flag: str, value: str | Path) -> None:
+    if not is_utf8(str(value)):
+        raise not_utf8(f"{flag} {value}")
+
+
+def not_utf8(text: str) -> UserError:
+    shown = text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
+    return UserError(
+        f"{shown}: this is not UTF-8. If it is a path, rename it, since a model cannot be saved or "
+        "loaded there. If it is text, set the terminal to UTF-8."
+    )
