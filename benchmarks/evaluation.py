@@ -21,18 +21,18 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
+from hfgpt2.data.order.windows import Window
 from hfgpt2.data.scored import load_scored
-from hfgpt2.data.windows import Window
 from hfgpt2.inference.scoring import prepare_scoring, score_windows
 from hfgpt2.kernels.loss import IGNORED
 from hfgpt2.models.serving import find_served, load_served
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings import hardware
+from hfgpt2.settings.commands.evaluation import EvaluationSettings
+from hfgpt2.settings.commands.serving import ServingSettings
 from hfgpt2.settings.data import DataSettings
-from hfgpt2.settings.evaluation import EvaluationSettings
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.model import ModelSettings, full_name
-from hfgpt2.settings.serving import ServingSettings
 
 Loop = Callable[[list[Window], int], float]  # windows and a batch size, to the summed loss
 DEVICE = torch.device(hardware.device_type(use_cpu=False))

@@ -26,8 +26,8 @@ def write_inputs(folder: Path, shape: str) -> None:
     from transformers import PreTrainedTokenizerFast
 
     from hfgpt2.models.configs import stored_config
-    from hfgpt2.models.loading import weight_stream
-    from hfgpt2.models.saving import save_model
+    from hfgpt2.models.weights.loading import weight_stream
+    from hfgpt2.models.weights.saving import save_model
     from hfgpt2.settings.model import ModelSettings
 
     text, end = "\n".join(topics.values())[:50_000], "<|endoftext|>"

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.data import as_rows
 from hfgpt2.data.corpus import load_corpus
-from hfgpt2.data.order import BatchPlan
+from hfgpt2.data.order.steps import BatchPlan
 from hfgpt2.settings.data import DataSettings
 
 BLOCK_SIZE = 1024

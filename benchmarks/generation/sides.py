@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from hfgpt2.inference.generation import Generator, choose_engine
-from hfgpt2.settings.generation import DecodingSettings, SamplingSettings
+from hfgpt2.settings.commands.generation import DecodingSettings, SamplingSettings
 
 PROMPT_TOKENS = (8, 48, 24, 64, 16, 40, 32, 56)
 # It packs its weights only for MKL, which it takes by itself only on Intel's processors.

@@ -6,7 +6,7 @@ import torch
 from peer import CUDA, arguments, build_trainer, train
 
 from hfgpt2.kernels.native.pages import recycle_pages
-from hfgpt2.models.fast_path import KernelChoice, apply_kernels, choose_kernels
+from hfgpt2.models.fast.apply import KernelChoice, apply_kernels, choose_kernels
 from hfgpt2.settings.kernels import KernelSettings
 
 

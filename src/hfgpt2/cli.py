@@ -18,8 +18,8 @@ from tqdm import tqdm
 from hfgpt2 import __version__
 from hfgpt2.errors import RunError, UserError, causes, full_disk
 from hfgpt2.parallel import launcher
-from hfgpt2.settings.flags import suggestion
 from hfgpt2.settings.paths import is_utf8, not_utf8
+from hfgpt2.settings.sources.flags import suggestion
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

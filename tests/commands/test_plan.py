@@ -8,7 +8,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.planning.cards import GIB
 from hfgpt2.planning.report import size
 from hfgpt2.settings.resolve import resolve_settings
-from hfgpt2.settings.spellings import ALIASES
+from hfgpt2.settings.sources.spellings import ALIASES
 from tests.support import launch, plans, runs, tiny
 
 PROTGPT2 = (

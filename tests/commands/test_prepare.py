@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hfgpt2.commands.prepare import main
-from hfgpt2.data import prepared, tokenizing
+from hfgpt2.data.store import prepared, tokenizing
 from hfgpt2.errors import RunError, UserError
 from tests.support import tiny
 from tests.support.corpora import documents, encode, encode_rows, flat, load

@@ -13,8 +13,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from hfgpt2.commands.shrink import main
 from hfgpt2.errors import UserError
-from hfgpt2.models import weight_files
-from hfgpt2.settings.shrink import ShrinkSettings
+from hfgpt2.models.weights import files as weight_files
+from hfgpt2.settings.commands.shrink import ShrinkSettings
 from tests.support import launch, runs, tiny
 from tests.support.hub import USER, LoopbackHub, Repo
 

@@ -7,11 +7,12 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-from hfgpt2.data import arrow_files, columns, json_files, tables, token_files, tokens
-from hfgpt2.data.documents import Reader
 from hfgpt2.data.labels import find_labels, label_ids
-from hfgpt2.data.records import Columns, read_records
-from hfgpt2.data.sources import local_source
+from hfgpt2.data.read import arrow_files, columns, json_files, tables
+from hfgpt2.data.read.documents import Reader
+from hfgpt2.data.read.records import Columns, read_records
+from hfgpt2.data.read.sources import local_source
+from hfgpt2.data.store import token_files, tokens
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from tests.support.corpora import encode_rows, load, tokens_of

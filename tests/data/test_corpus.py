@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from datasets import Dataset, DatasetDict
 
-from hfgpt2.data import tokenizing
+from hfgpt2.data.store import tokenizing
 from hfgpt2.errors import UserError
 from tests.support import tiny
 from tests.support.corpora import documents, encode, encode_rows, flat, load, tokens_of
@@ -199,7 +199,7 @@ def test_the_cache_follows_content_tokenizer_and_options(tmp_path, tokenizer, ch
 
 
 def test_a_large_files_remembered_hash_follows_its_content(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("hfgpt2.data.sources._REHASH_BELOW_BYTES", 0)
+    monkeypatch.setattr("hfgpt2.data.read.sources._REHASH_BELOW_BYTES", 0)
     for text in ("first text", "first text", "another text"):
         (tmp_path / "a.txt").write_text(text)
         assert tokens_of(tmp_path, tokenizer, tmp_path / "a.txt") == encode(tokenizer, text)

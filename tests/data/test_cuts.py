@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfgpt2.data.documents import _find_cut
-from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.read.documents import _find_cut
+from hfgpt2.data.store.encoder import Encoder
 from tests.support import tiny
 
 PARTS = [*"ae'1 .\n_|é\u0301\u00a0", "'ll", "  ", "the", "tion", "Mr. X", "<a>", tiny.END]

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfgpt2.data.documents import Reader
-from hfgpt2.data.sources import local_source
+from hfgpt2.data.read.documents import Reader
+from hfgpt2.data.read.sources import local_source
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from tests.support import tiny
@@ -176,7 +176,7 @@ def test_json_values_may_span_any_read(tmp_path_factory, rows, as_array):
     path = tmp_path_factory.mktemp("json") / "a.json"
     path.write_text(text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hfgpt2.data.json_files.READ_CHARACTERS", 3)
+        patch.setattr("hfgpt2.data.read.json_files.READ_CHARACTERS", 3)
         fragments = Reader(DataSettings(), None).fragments(local_source(path))
         assert [text for text, _ in fragments] == rows
 

@@ -9,9 +9,9 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
-from hfgpt2.data import documents
-from hfgpt2.data.byte_pairs import BytePairs, NotEquivalent
-from hfgpt2.data.encoder import Encoder, Piece
+from hfgpt2.data.read import documents
+from hfgpt2.data.store.byte_pairs import BytePairs, NotEquivalent
+from hfgpt2.data.store.encoder import Encoder, Piece
 from hfgpt2.errors import UserError
 from tests.support import tiny
 from tests.support.corpora import encode, tokens_of
@@ -138,9 +138,9 @@ def learned(kind):
 @pytest.mark.parametrize("name", TEXTS)
 def test_a_text_cut_into_pieces_gives_the_ids_of_the_whole(tmp_path, monkeypatch, kind, name):
     if kind == "fast gpt2":
-        monkeypatch.setattr("hfgpt2.data.encoder._SET_UP_PAYS_FROM_CHARACTERS", 0)
+        monkeypatch.setattr("hfgpt2.data.store.encoder._SET_UP_PAYS_FROM_CHARACTERS", 0)
     monkeypatch.setattr(documents, "PIECE_CHARACTERS", 700)
-    monkeypatch.setattr("hfgpt2.data.text_files.READ_CHARACTERS", 333)
+    monkeypatch.setattr("hfgpt2.data.read.text_files.READ_CHARACTERS", 333)
     sizes, real_encode = [], Encoder.encode
     monkeypatch.setattr(
         Encoder,

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from hfgpt2.data.examples import ExampleData, Examples
 from hfgpt2.data.labels import find_labels, label_ids
-from hfgpt2.data.order import BatchPlan
-from hfgpt2.data.records import Record
+from hfgpt2.data.order.steps import BatchPlan
+from hfgpt2.data.read.records import Record
 from hfgpt2.errors import UserError
 from hfgpt2.settings.resolve import resolve_settings
 from hfgpt2.training.inputs import load_inputs

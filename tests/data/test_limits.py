@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import pytest
 
-from hfgpt2.data import documents, tables
-from hfgpt2.data.encoder import Encoder
 from hfgpt2.data.examples import encode_records
-from hfgpt2.data.records import Record
+from hfgpt2.data.read import documents, tables
+from hfgpt2.data.read.records import Record
+from hfgpt2.data.read.text_files import Tally
 from hfgpt2.data.scored_rows import Row, _last_word
-from hfgpt2.data.text_files import Tally
+from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.settings import limits
 from tests.support import tasks, tiny
@@ -101,7 +101,7 @@ def longest(monkeypatch):
         return real(self, texts)
 
     monkeypatch.setattr(Encoder, "_reference_batch", measured)
-    monkeypatch.setattr("hfgpt2.data.long_texts._SHORT_CHARACTERS", 1000)
+    monkeypatch.setattr("hfgpt2.data.read.long_texts._SHORT_CHARACTERS", 1000)
     monkeypatch.setattr(documents, "PIECE_CHARACTERS", 1000)
     return lambda: max(sizes)
 

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfgpt2.data.blocks import Concatenated
-from hfgpt2.data.order import BatchPlan, IndexedData, evaluation_batches, permutation
-from hfgpt2.data.tokens import Tokens
+from hfgpt2.data.order.blocks import Concatenated
+from hfgpt2.data.order.steps import BatchPlan, IndexedData, evaluation_batches, permutation
+from hfgpt2.data.store.tokens import Tokens
 from hfgpt2.errors import UserError
 from tests.support.corpora import global_batches, rows_of
 

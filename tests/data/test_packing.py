@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfgpt2.data.order import BatchPlan, collate
-from hfgpt2.data.packing import best_fit, pack_in_memory
-from hfgpt2.data.tokens import Tokens
+from hfgpt2.data.order.packing import best_fit, pack_in_memory
+from hfgpt2.data.order.steps import BatchPlan, collate
+from hfgpt2.data.store.tokens import Tokens
 from tests.support import tiny
 from tests.support.corpora import documents, encode_rows, load
 
@@ -18,7 +18,7 @@ def test_every_token_is_packed_once_and_only_long_documents_are_split(sizes, blo
     # An id tells its document and its place; 0 ends a document.
     rows = [[*range(100 * n + 1, 100 * n + size), 0] for n, size in enumerate(sizes)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hfgpt2.data.tokens.SCAN_TOKENS", scanned)
+        patch.setattr("hfgpt2.data.store.tokens.SCAN_TOKENS", scanned)
         blocks = pack_in_memory(Tokens([np.concatenate(rows)]), block_size, 0)
     assert all(0 < sum(map(len, block)) <= block_size for block in blocks)
     runs = sorted(run.tolist() for block in blocks for run in block)

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hfgpt2.data import json_files
-from hfgpt2.data.records import Columns, read_records
-from hfgpt2.data.sources import local_source
+from hfgpt2.data.read import json_files
+from hfgpt2.data.read.records import Columns, read_records
+from hfgpt2.data.read.sources import local_source
 from hfgpt2.errors import UserError
 
 ROWS = [("1", '"So", it goes'), ("0", "好; no")]

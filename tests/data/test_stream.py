@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from hfgpt2.commands import prepare
-from hfgpt2.data.order import BatchPlan
-from hfgpt2.data.stream import Stream
+from hfgpt2.data.order.steps import BatchPlan
+from hfgpt2.data.order.stream import Stream
 from hfgpt2.errors import RunError, UserError
 from tests.support.corpora import documents, encode_rows, flat, global_batches, load
 from tests.support.dataset_hub import serve_dataset
@@ -30,7 +30,7 @@ configs:
 
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
-    monkeypatch.setattr("hfgpt2.data.stream.WINDOW_CHARACTERS", 1000)
+    monkeypatch.setattr("hfgpt2.data.order.stream.WINDOW_CHARACTERS", 1000)
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfgpt2.data.tokens import Tokens
+from hfgpt2.data.store.tokens import Tokens
 from hfgpt2.errors import RunError, UserError
 from tests.support import tiny
 from tests.support.corpora import flat, load, tokens_of

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfgpt2.data.tokens import Tokens
-from hfgpt2.data.windows import slide, stretches
+from hfgpt2.data.order.windows import slide, stretches
+from hfgpt2.data.store.tokens import Tokens
 
 
 @given(st.integers(0, 60), st.integers(0, 4), st.integers(3, 20), st.data())

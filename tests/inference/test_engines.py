@@ -11,7 +11,7 @@ from hfgpt2.inference.generation import Generator, check_decoding, choose_engine
 from hfgpt2.inference.native_engine import NativeEngine
 from hfgpt2.inference.stock_engine import StockEngine
 from hfgpt2.kernels.native.decoding import library
-from hfgpt2.settings.generation import DecodingSettings, SamplingSettings
+from hfgpt2.settings.commands.generation import DecodingSettings, SamplingSettings
 from tests.support import generating, tiny
 from tests.support.generating import PROMPTS, stock_ids, write, written_ids
 

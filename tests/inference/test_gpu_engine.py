@@ -13,7 +13,7 @@ from hfgpt2.inference import gpu_engine, gpu_step, gpu_trial
 from hfgpt2.inference.generation import Generator, choose_engine, generate_text
 from hfgpt2.inference.gpu_engine import GpuEngine
 from hfgpt2.inference.stock_engine import StockEngine
-from hfgpt2.settings.generation import DecodingSettings, SamplingSettings
+from hfgpt2.settings.commands.generation import DecodingSettings, SamplingSettings
 from tests.support import generating, tiny
 from tests.support.generating import PROMPTS, stock_ids, write
 

@@ -1,12 +1,12 @@
 from hfgpt2.inference.generation import Generator
 from hfgpt2.inference.stock_engine import StockEngine
-from hfgpt2.settings.generation import SamplingSettings
+from hfgpt2.settings.commands.generation import SamplingSettings
 from tests.support import tiny
 from tests.support.corpora import encode
 
 
 def test_only_the_end_of_a_long_prompt_is_tokenized(tokenizer, monkeypatch):
-    monkeypatch.setattr("hfgpt2.data.long_texts._SHORT_CHARACTERS", 1000)
+    monkeypatch.setattr("hfgpt2.data.read.long_texts._SHORT_CHARACTERS", 1000)
     model, prompt, sizes = tiny.gpt2(), tiny.prose(40_000), []
     generator = Generator(StockEngine(model, batch_size=1), model, tokenizer, SamplingSettings())
     real = generator.encoder.reference

@@ -7,7 +7,7 @@ import pytest
 from hfgpt2.errors import UserError
 from hfgpt2.inference.outputs import PlainText
 from hfgpt2.inference.prompts import read_prompts
-from hfgpt2.settings.generation import PromptSettings
+from hfgpt2.settings.commands.generation import PromptSettings
 
 
 def read(path, keep_empty=False, **settings):

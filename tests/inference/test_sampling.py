@@ -12,7 +12,7 @@ from transformers import (
 
 from hfgpt2.errors import UserError
 from hfgpt2.inference.sampling import Sampler
-from hfgpt2.settings.generation import SamplingSettings
+from hfgpt2.settings.commands.generation import SamplingSettings
 
 DRAWS, VOCABULARY = 2000, 40
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from hfgpt2.compat import onednn
-from hfgpt2.data.windows import Window
+from hfgpt2.data.order.windows import Window
 from hfgpt2.errors import RunError
 from hfgpt2.inference import scoring
 from hfgpt2.inference.figures import Sums, sums_by_item

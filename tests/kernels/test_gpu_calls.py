@@ -17,7 +17,7 @@ from torch.nn.attention import varlen
 from hfgpt2.errors import UserError
 from hfgpt2.kernels import attention, trial
 from hfgpt2.kernels.attention import KERNELS, Options
-from hfgpt2.models.kernel_choice import choose_kernels
+from hfgpt2.models.fast.choice import choose_kernels
 from hfgpt2.settings.kernels import KernelSettings
 from tests.support import tiny
 from tests.support.agreement import assert_agree

@@ -7,7 +7,7 @@ import torch
 
 from hfgpt2.kernels import attention, matmul
 from hfgpt2.kernels.native import library
-from hfgpt2.models.fast_path import KernelChoice, apply_kernels, choose_kernels
+from hfgpt2.models.fast.apply import KernelChoice, apply_kernels, choose_kernels
 from hfgpt2.settings.kernels import KernelSettings
 from tests.support import tiny
 from tests.support.agreement import assert_agree, batch, loss_and_gradients

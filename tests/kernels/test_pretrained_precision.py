@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hfgpt2.models.fast_path import apply_kernels, choose_kernels
+from hfgpt2.models.fast.apply import apply_kernels, choose_kernels
 from hfgpt2.settings.kernels import KernelSettings
 from tests.support import tiny
 

@@ -8,9 +8,9 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from hfgpt2.kernels import loss
-from hfgpt2.models import fast_block
-from hfgpt2.models.fast_path import KernelChoice, apply_kernels, choose_kernels, optimize
-from hfgpt2.models.kernel_check import check_against_stock
+from hfgpt2.models.fast import block as fast_block
+from hfgpt2.models.fast.apply import KernelChoice, apply_kernels, choose_kernels, optimize
+from hfgpt2.models.fast.check import check_against_stock
 from hfgpt2.settings.kernels import KernelSettings
 from tests.support import tiny
 from tests.support.agreement import assert_agree, batch, loss_and_gradients, sharpened

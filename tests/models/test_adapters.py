@@ -11,12 +11,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from hfgpt2.errors import UserError
 from hfgpt2.models.adapters import save_adapter
 from hfgpt2.models.configs import load_config, stored_config
-from hfgpt2.models.loading import load_model
 from hfgpt2.models.lora import check_lora, load_with_adapter
 from hfgpt2.models.tokenizers import load_tokenizer
+from hfgpt2.models.weights.loading import load_model
 from hfgpt2.settings.lora import LoraSettings
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.training.tensors import WholeTensors
+from hfgpt2.training.engine.tensors import WholeTensors
 from tests.support import adapters, tiny
 from tests.support.adapters import peft
 from tests.support.hub import LoopbackHub, Repo

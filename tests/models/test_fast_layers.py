@@ -8,8 +8,8 @@ import torch
 
 from hfgpt2.errors import RunError
 from hfgpt2.kernels.matmul import can_run
-from hfgpt2.models import kernel_check
-from hfgpt2.models.fast_path import apply_kernels, choose_kernels
+from hfgpt2.models.fast import check as kernel_check
+from hfgpt2.models.fast.apply import apply_kernels, choose_kernels
 from hfgpt2.settings.kernels import KernelSettings
 from tests.support import tasks
 

@@ -12,8 +12,8 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 
 from hfgpt2.errors import UserError
 from hfgpt2.kernels.matmul import can_run
-from hfgpt2.models import fast_forward
-from hfgpt2.models.fast_path import KernelChoice, apply_kernels, optimize
+from hfgpt2.models.fast import forward as fast_forward
+from hfgpt2.models.fast.apply import KernelChoice, apply_kernels, optimize
 from tests.support import tiny
 from tests.support.agreement import Allocations, assert_agree, batch, loss_and_gradients, sharpened
 

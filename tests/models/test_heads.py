@@ -7,8 +7,8 @@ from transformers import BertConfig, GPT2Config, T5Config
 from hfgpt2.errors import UserError
 from hfgpt2.models import heads
 from hfgpt2.models.configs import load_config
-from hfgpt2.models.loading import load_model
 from hfgpt2.models.tokenizers import load_tokenizer
+from hfgpt2.models.weights.loading import load_model
 from hfgpt2.settings.model import ModelSettings
 from tests.support import tasks
 

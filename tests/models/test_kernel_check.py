@@ -5,9 +5,10 @@ import torch
 
 from hfgpt2.errors import RunError
 from hfgpt2.kernels import attention, loss, tiled_attention
-from hfgpt2.models import fast_block, kernel_check
-from hfgpt2.models.fast_path import choose_kernels
-from hfgpt2.models.kernel_check import check_against_stock
+from hfgpt2.models.fast import block as fast_block
+from hfgpt2.models.fast import check as kernel_check
+from hfgpt2.models.fast.apply import choose_kernels
+from hfgpt2.models.fast.check import check_against_stock
 from hfgpt2.settings.kernels import KernelSettings
 from tests.support import tiny
 

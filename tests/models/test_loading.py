@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import BertConfig, LlamaConfig, LlamaForCausalLM, T5Config
 
 from hfgpt2.errors import UserError
-from hfgpt2.models.loading import load_config, load_model, load_tokenizer
+from hfgpt2.models.weights.loading import load_config, load_model, load_tokenizer
 from hfgpt2.settings.model import ModelSettings
 from tests.support import tiny, zero_ranks
 from tests.support.hub import LoopbackHub, Repo

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from hfgpt2.compat.peft_import import import_peft
 from hfgpt2.errors import UserError
-from hfgpt2.models.loading import load_config, load_model, load_tokenizer, weight_stream
-from hfgpt2.models.saving import save_model
 from hfgpt2.models.serving import find_served
+from hfgpt2.models.weights.loading import load_config, load_model, load_tokenizer, weight_stream
+from hfgpt2.models.weights.saving import save_model
 from hfgpt2.settings.model import ModelSettings
 from tests.support import tasks, tiny
 from tests.support.corpora import LFS_POINTER

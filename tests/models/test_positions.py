@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from hfgpt2.errors import UserError
-from hfgpt2.models.positions import KEPT_ROWS, extend_positions, stretch
+from hfgpt2.models.weights.positions import KEPT_ROWS, extend_positions, stretch
 from tests.support import tiny
 
 

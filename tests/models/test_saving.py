@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hfgpt2.errors import UserError
-from hfgpt2.models.saving import save_model
+from hfgpt2.models.weights.saving import save_model
 from hfgpt2.storage import shards
 from tests.support import tiny
 

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from hfgpt2.errors import UserError
 from hfgpt2.models.serving import find_served, load_served
 from hfgpt2.parallel.ranks import Ranks
+from hfgpt2.settings.commands.serving import ServingSettings, parse_serving
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.serving import ServingSettings, parse_serving
 from tests.support import saved, tiny, zero_ranks
 
 

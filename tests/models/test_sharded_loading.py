@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hfgpt2.models.configs import stored_config
-from hfgpt2.models.loading import load_model
+from hfgpt2.models.weights.loading import load_model
 from hfgpt2.settings.model import ModelSettings
 from tests.support import launch, tiny
 

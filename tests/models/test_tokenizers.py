@@ -9,7 +9,7 @@ import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, BertTokenizer, GPT2Tokenizer
 
-from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.models.tokenizers import load_tokenizer, warn_of_foreign_tokenizer
 from hfgpt2.settings.model import ModelSettings

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from hfgpt2.errors import UserError
 from hfgpt2.models.configs import stored_config
-from hfgpt2.models.loading import load_model, weight_stream
+from hfgpt2.models.weights.loading import load_model, weight_stream
 from hfgpt2.settings.model import ModelSettings
 from tests.support import tiny
 from tests.support.hub import LoopbackHub, Repo

@@ -12,8 +12,8 @@ from transformers import BertConfig, LlamaConfig, MegatronBertConfig, T5Config
 from hfgpt2.errors import UserError
 from hfgpt2.models.serving import find_served, load_served, serving_ranks
 from hfgpt2.parallel.tensor_slices import check_splittable
+from hfgpt2.settings.commands.serving import ServingSettings
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.serving import ServingSettings
 from tests.support import launch, tiny
 
 CAUSAL, LABELS, SEQ2SEQ = (

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks import memory as benchmark
 from benchmarks.memory_cases import CALIBRATION, CONSTANTS, HELD_OUT
-from hfgpt2.models.fast_path import optimize
+from hfgpt2.models.fast.apply import optimize
 from hfgpt2.planning import activations
 from hfgpt2.planning.cards import plain_name
 from hfgpt2.planning.cluster import named_cluster

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hfgpt2.training.identity import changes
+from hfgpt2.training.resume.identity import changes
 from tests.support import launch, runs
 
 

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from hfgpt2.errors import UserError
-from hfgpt2.settings.generation import SamplingSettings
+from hfgpt2.settings.commands.generation import SamplingSettings
+from hfgpt2.settings.commands.serving import ServingSettings, parse_serving
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.recipe import read_recipe
 from hfgpt2.settings.resolve import resolve_settings, train_flags
-from hfgpt2.settings.serving import ServingSettings, parse_serving
+from hfgpt2.settings.sources.recipe import read_recipe
 
 CHAIN = ", ".join(f"&a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(9))
 

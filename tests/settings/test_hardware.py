@@ -9,8 +9,8 @@ from hfgpt2.diagnosis import cuda
 from hfgpt2.errors import UserError
 from hfgpt2.models.serving import serving_ranks
 from hfgpt2.settings import hardware
+from hfgpt2.settings.commands.serving import ServingSettings
 from hfgpt2.settings.resolve import resolve_settings
-from hfgpt2.settings.serving import ServingSettings
 
 DEFAULT_BUILD = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
 OLD_BUILD = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]

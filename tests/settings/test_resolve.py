@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from transformers import TrainingArguments
 
 from hfgpt2.errors import UserError
-from hfgpt2.settings import hardware, spellings
+from hfgpt2.settings import hardware
 from hfgpt2.settings.resolve import resolve_settings, train_flags
 from hfgpt2.settings.run import duration_seconds
+from hfgpt2.settings.sources import spellings
 
 EXAMPLE_SCRIPT_FLAGS = """
     model_name_or_path model_type config_overrides config_name tokenizer_name cache_dir

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings.commands.setups import setup_flags
 from hfgpt2.settings.resolve import resolve_settings
-from hfgpt2.settings.setups import setup_flags
 
 SPEED = {"deepspeed", "attention", "checkpointing", "fused_kernels", "torch_compile", "precision"}
 USERS_JSON = {

@@ -8,7 +8,7 @@ import pytest
 
 from hfgpt2.errors import UserError
 from hfgpt2.storage import atomic
-from hfgpt2.training.output_folder import claimed
+from hfgpt2.training.resume.output_folder import claimed
 from tests.support import faults
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hfgpt2.data.cache import Cache
+from hfgpt2.data.store.cache import Cache
 from hfgpt2.errors import RunError
 from hfgpt2.storage import lease
 

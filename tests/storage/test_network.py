@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from hfgpt2.data.cache import Cache
-from hfgpt2.data.named_datasets import find_splits
+from hfgpt2.data.read.named_datasets import find_splits
+from hfgpt2.data.store.cache import Cache
 from hfgpt2.errors import UserError
-from hfgpt2.models.loading import load_config, load_model, load_tokenizer
 from hfgpt2.models.sources import Source
+from hfgpt2.models.weights.loading import load_config, load_model, load_tokenizer
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.storage import network

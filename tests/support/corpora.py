@@ -6,9 +6,9 @@ from itertools import islice
 
 import numpy as np
 
-from hfgpt2.data import tokenizing
 from hfgpt2.data.corpus import load_corpus
-from hfgpt2.data.order import BatchPlan
+from hfgpt2.data.order.steps import BatchPlan
+from hfgpt2.data.store import tokenizing
 from hfgpt2.settings.data import DataSettings
 from tests.support import tiny
 

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hfgpt2.inference.generation import Generator, choose_engine
 from hfgpt2.kernels.native.decoding import library
-from hfgpt2.settings.generation import DecodingSettings, SamplingSettings
+from hfgpt2.settings.commands.generation import DecodingSettings, SamplingSettings
 from tests.support import tiny
 
 PROMPTS = ["The value of an expression is", "a", "If the object", "The value of an expression is"]

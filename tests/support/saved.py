@@ -1,6 +1,6 @@
 """Folders as a training run leaves them, without the training."""
 
-from hfgpt2.models.saving import save_model
+from hfgpt2.models.weights.saving import save_model
 from hfgpt2.storage import atomic, manifest
 from tests.support import tiny
 

@@ -15,7 +15,7 @@ _READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__inde
 
 
 def read_late(up_to_seconds=float("inf")):
-    from hfgpt2.training import ledger
+    from hfgpt2.training.engine import ledger
 
     ledger.reads_late, ledger.SLOW_STEP_SECONDS = lambda _: True, up_to_seconds
 
@@ -35,7 +35,7 @@ def overflow_at(step):
 
 def skip_engine():
     from hfgpt2.settings import resolve
-    from hfgpt2.training import unsharded
+    from hfgpt2.training.engine import unsharded
 
     real = resolve.shards_nothing
     resolve.shards_nothing = lambda config, _, ranks: real(config, "cuda", ranks)
@@ -44,8 +44,8 @@ def skip_engine():
 
 def accumulate_apart():
     """What a graph does, without the graph."""
-    from hfgpt2.training.replay import Accumulator
-    from hfgpt2.training.replay_trial import ReplayTrial
+    from hfgpt2.training.engine.replay import Accumulator
+    from hfgpt2.training.engine.replay_trial import ReplayTrial
 
     ReplayTrial.run = lambda self, model, loss: Accumulator(model, loss)
 
@@ -63,7 +63,7 @@ def late(*more):
 def trace(folder):
     """Write what happens in which order: steps, forward passes, updates, every value that is read
     from a tensor and every collective of ours, each with the module that asks for it."""
-    from hfgpt2.models import fast_forward
+    from hfgpt2.models.fast import forward as fast_forward
     from hfgpt2.training.trainer import TaskTrainer
 
     path = Path(folder, f"trace-{os.environ.get('RANK', 0)}.jsonl")
@@ -106,7 +106,7 @@ def traced_steps(folder, rank=0):
 
 
 def fail_reading_at(step, rank):
-    from hfgpt2.data.order import IndexedData
+    from hfgpt2.data.order.steps import IndexedData
     from hfgpt2.errors import UserError
 
     real = IndexedData.steps

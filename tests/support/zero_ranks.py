@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from hfgpt2.inference.generation import generate_text
-from hfgpt2.models.loading import load_config, load_model, load_tokenizer
+from hfgpt2.models.weights.loading import load_config, load_model, load_tokenizer
 from hfgpt2.settings.model import ModelSettings
 from tests.support import launch, tiny
 

@@ -4,13 +4,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hfgpt2.data.blocks import Concatenated, Rows, collate
-from hfgpt2.data.order import IndexedData, Step
-from hfgpt2.data.tokens import Tokens
+from hfgpt2.data.order.blocks import Concatenated, Rows, collate
+from hfgpt2.data.order.steps import IndexedData, Step
+from hfgpt2.data.store.tokens import Tokens
 from hfgpt2.kernels.documents import Borders, Documents
-from hfgpt2.models.fast_forward import BORDERS
-from hfgpt2.models.fast_path import optimize
-from hfgpt2.training.feed import BatchFormat, Feed
+from hfgpt2.models.fast.apply import optimize
+from hfgpt2.models.fast.forward import BORDERS
+from hfgpt2.training.engine.feed import BatchFormat, Feed
 from tests.support import tiny
 from tests.support.agreement import assert_agree
 

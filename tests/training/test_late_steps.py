@@ -9,7 +9,7 @@ from tests.support import faults, launch, runs, steps, tiny
 
 SLOW = pytest.mark.slow
 IN_ORDER = ("--train_sampling_strategy", "sequential")
-REPORT = "hfgpt2.training.step_report"
+REPORT = "hfgpt2.training.engine.step_report"
 
 
 def split(ranks, accumulation=2):
@@ -50,7 +50,11 @@ def test_follows_a_plain_loop_and_reads_nothing_early(
         kinds = [what for what, _ in events]
         assert by == REPORT and kinds[:read_at].count("forward") == 2
         assert "update" not in kinds[:read_at] and "update" in kinds
-        small = [by for what, by in events if what == "collective" and by != "hfgpt2.training.step"]
+        small = [
+            by
+            for what, by in events
+            if what == "collective" and by != "hfgpt2.training.engine.step"
+        ]
         assert small == ([REPORT] if ranks else [])
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hfgpt2.training.metrics import label_metrics
-from hfgpt2.training.results import print_results
+from hfgpt2.training.reporting.results import print_results
 
 LABELS = ["a", "b\x1b[2J", "never predicted", "absent"]
 CELLS = [3, 1, 0, 0, 2, 2, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0]

@@ -34,7 +34,7 @@ def wide_model(tmp_path_factory, tokenizer):
 
 
 def note_swapped_files_at_each_save():
-    from hfgpt2.training.checkpoints import Saver
+    from hfgpt2.training.resume.checkpoints import Saver
 
     save = Saver.save_final_model
 

@@ -11,7 +11,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.settings.optimizers import BITSANDBYTES, check_installed, check_optimizer, state_bytes
 from hfgpt2.settings.resolve import resolve_settings
 from hfgpt2.storage.shards import ShardReader
-from hfgpt2.training import optimizers
+from hfgpt2.training.engine import optimizers
 from tests.support import launch, runs
 
 

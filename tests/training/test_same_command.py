@@ -9,7 +9,7 @@ import pytest
 
 from hfgpt2.errors import UserError
 from hfgpt2.storage.run_files import splits_without_run_files, without_run_files
-from hfgpt2.training import identity, in_place, output_folder
+from hfgpt2.training.resume import identity, in_place, output_folder
 from tests.support import faults, launch, runs, saved
 from tests.support.hub import CHECKPOINTS, LoopbackHub
 

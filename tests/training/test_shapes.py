@@ -5,10 +5,10 @@ import torch
 
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.publishing.export import export_model
-from hfgpt2.settings.export import ExportSettings
+from hfgpt2.settings.commands.export import ExportSettings
 from hfgpt2.storage import shards
 from hfgpt2.storage.stored import StoredModel
-from hfgpt2.training.shapes import ExpectedShapes
+from hfgpt2.training.resume.shapes import ExpectedShapes
 from tests.support import launch, runs, saved, tiny
 
 NAME = "transformer.h.0.mlp.c_fc.weight"
@@ -40,7 +40,7 @@ def test_optimizer_state(model):
 
 
 def gather_nothing():
-    from hfgpt2.training.tensors import WholeTensors
+    from hfgpt2.training.engine.tensors import WholeTensors
 
     WholeTensors._weight = lambda *_: torch.empty(0)
 

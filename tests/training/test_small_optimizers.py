@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hfgpt2.training import small_optimizers
-from hfgpt2.training.small_optimizers import SM3, Adafactor
+from hfgpt2.training.engine import small_optimizers
+from hfgpt2.training.engine.small_optimizers import SM3, Adafactor
 
 RATE = 0.01
 STOCK_ADAFACTOR = partial(transformers.Adafactor, scale_parameter=False, relative_step=False)

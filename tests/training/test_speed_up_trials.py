@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from hfgpt2.kernels import attention, loss, matmul, trial
-from hfgpt2.models import fast_block
-from hfgpt2.models.fast_path import apply_kernels, choose_kernels
+from hfgpt2.models.fast import block as fast_block
+from hfgpt2.models.fast.apply import apply_kernels, choose_kernels
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.resolve import resolve_settings
+from hfgpt2.training.engine.replay import Accumulator, Replay
+from hfgpt2.training.engine.replay_trial import ReplayTrial
 from hfgpt2.training.preparation import batch_format, checked_compiling
-from hfgpt2.training.replay import Accumulator, Replay
-from hfgpt2.training.replay_trial import ReplayTrial
-from hfgpt2.training.start import Start
+from hfgpt2.training.resume.start import Start
 from hfgpt2.training.task import CausalLM
 from tests.kernels.test_loss import compare, problem
 from tests.support import tiny

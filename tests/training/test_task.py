@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from hfgpt2.data.masking import Masker
-from hfgpt2.data.order import BatchPlan
+from hfgpt2.data.order.steps import BatchPlan
 from hfgpt2.kernels.loss import IGNORED
 from hfgpt2.settings.resolve import resolve_settings
 from hfgpt2.training.inputs import load_inputs

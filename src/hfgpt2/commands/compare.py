@@ -13,9 +13,9 @@ from hfgpt2.parallel.children import Outcome, run_on_every_rank
 from hfgpt2.parallel.ranks import Ranks, joined
 from hfgpt2.reports import comparison
 from hfgpt2.settings import hardware
+from hfgpt2.settings.commands.setups import setup_flags
 from hfgpt2.settings.resolve import Settings, resolve_settings
-from hfgpt2.settings.setups import setup_flags
-from hfgpt2.training import output_folder
+from hfgpt2.training.resume import output_folder
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from hfgpt2.diagnosis.examination import examine
 from hfgpt2.errors import RunError
 from hfgpt2.parallel.launcher import place
-from hfgpt2.settings.doctor import DoctorSettings
-from hfgpt2.settings.flags import parse_sections
+from hfgpt2.settings.commands.doctor import DoctorSettings
+from hfgpt2.settings.sources.flags import parse_sections
 
 _JSON_VERSION = 1
 

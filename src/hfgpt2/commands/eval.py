@@ -19,12 +19,12 @@ from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.parallel.tensor_slices import check_launch, check_splittable
 from hfgpt2.reports.scores import ScoreReport
+from hfgpt2.settings.commands.evaluation import EvaluationSettings
+from hfgpt2.settings.commands.serving import ServingSettings, parse_serving
 from hfgpt2.settings.data import DataSettings
-from hfgpt2.settings.evaluation import EvaluationSettings
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.serving import ServingSettings, parse_serving
 from hfgpt2.storage.output_file import output_file
 from hfgpt2.training.memory import peak_memory_bytes
 

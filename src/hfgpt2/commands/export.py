@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from hfgpt2.errors import UserError
 from hfgpt2.parallel.launcher import place
 from hfgpt2.publishing.destination import check_destination
-from hfgpt2.settings.export import ExportSettings
-from hfgpt2.settings.flags import parse_sections
+from hfgpt2.settings.commands.export import ExportSettings
 from hfgpt2.settings.hub import HubSettings, HubTarget
 from hfgpt2.settings.paths import user_path
+from hfgpt2.settings.sources.flags import parse_sections
 
 if TYPE_CHECKING:
     from hfgpt2.storage.stored import StoredModel

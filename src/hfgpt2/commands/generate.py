@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from hfgpt2.data.encoder import Encoder
+from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.inference import outputs, proteins
 from hfgpt2.inference.generation import Generator, check_decoding, choose_engine
@@ -23,10 +23,10 @@ from hfgpt2.models.serving import Served, find_served, load_served, serving_rank
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.parallel.tensor_slices import check_launch, check_splittable
-from hfgpt2.settings.generation import DecodingSettings, PromptSettings, SamplingSettings
+from hfgpt2.settings.commands.generation import DecodingSettings, PromptSettings, SamplingSettings
+from hfgpt2.settings.commands.serving import ServingSettings, parse_serving
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.serving import ServingSettings, parse_serving
 from hfgpt2.storage.output_file import output_file
 
 logger = logging.getLogger(__name__)

@@ -16,12 +16,12 @@ from hfgpt2.planning.inputs import planned_config, planned_steps
 from hfgpt2.planning.report import Report, rough_note
 from hfgpt2.planning.setup import Setup, setup_of
 from hfgpt2.settings import hardware
-from hfgpt2.settings.flags import build_section, flags_of, read_flags
+from hfgpt2.settings.commands.plan import PlanSettings
 from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.plan import PlanSettings
-from hfgpt2.settings.recipe import read_recipe
 from hfgpt2.settings.resolve import Settings, resolve_settings, train_flags
-from hfgpt2.settings.spellings import ALIASES
+from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags
+from hfgpt2.settings.sources.recipe import read_recipe
+from hfgpt2.settings.sources.spellings import ALIASES
 from hfgpt2.storage import atomic
 
 logger = logging.getLogger(__name__)

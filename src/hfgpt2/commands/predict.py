@@ -8,26 +8,26 @@ from typing import Any
 
 import torch
 
-from hfgpt2.data.cache import Cache
 from hfgpt2.data.corpus import checked_block_size
 from hfgpt2.data.examples import Examples, encode_records
-from hfgpt2.data.finding import find_sources
 from hfgpt2.data.labels import listed
-from hfgpt2.data.records import Columns, read_records
-from hfgpt2.data.sources import Source
+from hfgpt2.data.read.finding import find_sources
+from hfgpt2.data.read.records import Columns, read_records
+from hfgpt2.data.read.sources import Source
+from hfgpt2.data.store.cache import Cache
 from hfgpt2.errors import UserError
 from hfgpt2.inference.classification import label_probabilities, write_predictions
 from hfgpt2.models.classifiers import fit_for_rows, require_same_form, trained_length
 from hfgpt2.models.configs import usable_positions
-from hfgpt2.models.fast_path import apply_kernels, choose_kernels
+from hfgpt2.models.fast.apply import apply_kernels, choose_kernels
 from hfgpt2.models.heads import labels_of, model_class
 from hfgpt2.models.serving import Served, find_served, load_served, serving_ranks
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
+from hfgpt2.settings.commands.predict import PredictSettings
+from hfgpt2.settings.commands.serving import ServingSettings, parse_serving
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.predict import PredictSettings
-from hfgpt2.settings.serving import ServingSettings, parse_serving
 from hfgpt2.storage.output_file import output_file
 
 logger = logging.getLogger(__name__)

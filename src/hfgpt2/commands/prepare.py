@@ -10,9 +10,9 @@ from typing import Any
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.fields import flag
-from hfgpt2.settings.flags import parse_sections
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
+from hfgpt2.settings.sources.flags import parse_sections
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> None:
         if getattr(data, name) != getattr(DataSettings, name):
             logger.info("--%s does not change the token files. Give it to hfgpt2 train.", name)
 
-    from hfgpt2.data.prepared import prepare
+    from hfgpt2.data.store.prepared import prepare
 
     folder = user_path(output.output_dir)
     has_own_tokenizer = bool(data.train_tokenizer or model.add_tokens)
@@ -74,7 +74,7 @@ def _tokenizer(data: DataSettings, model: ModelSettings) -> Any:
             "--train_tokenizer: it makes a new tokenizer, for a new model. Drop it, or drop "
             "--tokenizer_name and --model_name_or_path."
         )
-    from hfgpt2.data.tokenizer_training import train_tokenizer
+    from hfgpt2.data.store.tokenizer_training import train_tokenizer
 
     tokenizer = train_tokenizer(data, cache_dir=model.cache_dir, token=model.token)
     tokenizer.add_tokens(list(model.add_tokens))

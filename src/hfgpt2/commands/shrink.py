@@ -4,9 +4,9 @@ from pathlib import Path
 
 from hfgpt2.parallel.launcher import place
 from hfgpt2.publishing.destination import check_destination
-from hfgpt2.settings.flags import parse_sections
+from hfgpt2.settings.commands.shrink import ShrinkSettings
 from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.shrink import ShrinkSettings
+from hfgpt2.settings.sources.flags import parse_sections
 
 
 def main(argv: list[str]) -> None:

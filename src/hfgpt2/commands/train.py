@@ -13,8 +13,8 @@ import psutil
 
 from hfgpt2.errors import RunError
 from hfgpt2.inference.generation import generate_text
-from hfgpt2.models.loading import load_model
 from hfgpt2.models.lora import check_lora
+from hfgpt2.models.weights.loading import load_model
 from hfgpt2.parallel import launcher
 from hfgpt2.parallel.nodes import with_writers
 from hfgpt2.parallel.ranks import Ranks, joined
@@ -29,17 +29,17 @@ from hfgpt2.settings.paths import require_utf8
 from hfgpt2.settings.resolve import Settings, resolve_settings
 from hfgpt2.storage import atomic
 from hfgpt2.storage.replacing import finish_move
-from hfgpt2.training import output_folder
-from hfgpt2.training.agreement import agreed_start
-from hfgpt2.training.checkpoints import Saver, WriteFailed
 from hfgpt2.training.evaluation_only import evaluate_only, store_evaluation
 from hfgpt2.training.inputs import Inputs, batch_plan, describe_model, load_inputs, step_limit
 from hfgpt2.training.memory import explained_out_of_memory
-from hfgpt2.training.results import Results, print_results, write_results
+from hfgpt2.training.reporting.results import Results, print_results, write_results
+from hfgpt2.training.reporting.trackers import shield_from_trackers
+from hfgpt2.training.resume import output_folder
+from hfgpt2.training.resume.agreement import agreed_start
+from hfgpt2.training.resume.checkpoints import Saver, WriteFailed
+from hfgpt2.training.resume.start import Start
 from hfgpt2.training.run import Run
-from hfgpt2.training.start import Start
 from hfgpt2.training.stopping import DataFailed, Interrupted
-from hfgpt2.training.trackers import shield_from_trackers
 
 logger = logging.getLogger(__name__)
 

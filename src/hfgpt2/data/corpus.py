@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from hfgpt2.data.blocks import Blocks, Concatenated, Rows
-from hfgpt2.data.cache import Cache, digest
-from hfgpt2.data.encoder import Encoder
 from hfgpt2.data.inspection import inspect_sources, reads_sole_column
-from hfgpt2.data.order import IndexedData, TrainData
+from hfgpt2.data.order.blocks import Blocks, Concatenated, Rows
+from hfgpt2.data.order.packing import pack_cached, pack_in_memory
+from hfgpt2.data.order.steps import IndexedData, TrainData
+from hfgpt2.data.order.stream import Stream
 from hfgpt2.data.overlap import warn_of_shared_tokens
-from hfgpt2.data.packing import pack_cached, pack_in_memory
-from hfgpt2.data.sources import TOKEN_KINDS
+from hfgpt2.data.read.sources import TOKEN_KINDS
 from hfgpt2.data.splits import (
     Split,
     describe_source,
@@ -24,8 +23,9 @@ from hfgpt2.data.splits import (
     load_split,
     summary,
 )
-from hfgpt2.data.stream import Stream
-from hfgpt2.data.tokenizing import text_fingerprint
+from hfgpt2.data.store.cache import Cache, digest
+from hfgpt2.data.store.encoder import Encoder
+from hfgpt2.data.store.tokenizing import text_fingerprint
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from hfgpt2.data.blocks import Block, Blocks, MicroBatch
-from hfgpt2.data.encoder import Encoder, warn_of_unknown_tokens
 from hfgpt2.data.inspection import require_text_kept
-from hfgpt2.data.long_texts import clipped
-from hfgpt2.data.order import BatchPlan, IndexedData, Step, permutation, split
-from hfgpt2.data.records import Record
+from hfgpt2.data.order.blocks import Block, Blocks, MicroBatch
+from hfgpt2.data.order.steps import BatchPlan, IndexedData, Step, permutation, split
+from hfgpt2.data.read.long_texts import clipped
+from hfgpt2.data.read.records import Record
+from hfgpt2.data.store.encoder import Encoder, warn_of_unknown_tokens
 from hfgpt2.errors import UserError
 from hfgpt2.kernels.loss import IGNORED
 

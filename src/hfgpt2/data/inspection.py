@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hfgpt2.data.columns import NoTextColumn
-from hfgpt2.data.documents import Reader
-from hfgpt2.data.encoder import Encoder
-from hfgpt2.data.sources import TOKEN_KINDS, Source
+from hfgpt2.data.read.columns import NoTextColumn
+from hfgpt2.data.read.documents import Reader
+from hfgpt2.data.read.sources import TOKEN_KINDS, Source
+from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import xxhash
 
-from hfgpt2.data.cache import Cache, digest
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.examples import ExampleData, Examples, encode_records
-from hfgpt2.data.finding import find_sources
 from hfgpt2.data.labels import find_labels, label_ids, label_of, listed
 from hfgpt2.data.overlap import warn_of_shared_rows
-from hfgpt2.data.records import Columns, Record, Unlabelled, read_records
-from hfgpt2.data.sources import Source
+from hfgpt2.data.read.finding import find_sources
+from hfgpt2.data.read.records import Columns, Record, Unlabelled, read_records
+from hfgpt2.data.read.sources import Source
 from hfgpt2.data.splits import describe_source, find_all_sources, held_out_size
+from hfgpt2.data.store.cache import Cache, digest
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.task import TaskSettings

@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from hfgpt2.data.records import Record
+from hfgpt2.data.read.records import Record
 from hfgpt2.errors import UserError
 
 logger = logging.getLogger(__name__)

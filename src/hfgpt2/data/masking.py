@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from hfgpt2.data.blocks import Block, Blocks, MicroBatch
 from hfgpt2.data.corpus import Corpus
-from hfgpt2.data.encoder import warn_of_unknown_tokens
-from hfgpt2.data.order import BatchPlan, IndexedData, Step, TrainData, split
+from hfgpt2.data.order.blocks import Block, Blocks, MicroBatch
+from hfgpt2.data.order.steps import BatchPlan, IndexedData, Step, TrainData, split
+from hfgpt2.data.store.encoder import warn_of_unknown_tokens
 from hfgpt2.errors import UserError
 from hfgpt2.kernels.loss import IGNORED
 

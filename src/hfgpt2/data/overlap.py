@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hfgpt2.data.records import Record
-from hfgpt2.data.tokens import Tokens
+from hfgpt2.data.read.records import Record
+from hfgpt2.data.store.tokens import Tokens
 
 logger = logging.getLogger(__name__)
 

@@ -7,15 +7,10 @@ from functools import partial
 from itertools import chain, islice, takewhile
 from typing import Any
 
-from hfgpt2.data.blocks import Blocks, Concatenated
-from hfgpt2.data.cache import Cache
 from hfgpt2.data.corpus import checked_block_size, load_corpus
-from hfgpt2.data.encoder import Encoder
-from hfgpt2.data.scored_rows import Rows, last_word_windows
-from hfgpt2.data.sources import TOKEN_KINDS
-from hfgpt2.data.splits import Split, find_all_sources, hold_out, load_split, summary
-from hfgpt2.data.stream import Stream
-from hfgpt2.data.windows import (
+from hfgpt2.data.order.blocks import Blocks, Concatenated
+from hfgpt2.data.order.stream import Stream
+from hfgpt2.data.order.windows import (
     Window,
     block_windows,
     document_windows,
@@ -23,9 +18,14 @@ from hfgpt2.data.windows import (
     stretches,
     token_documents,
 )
+from hfgpt2.data.read.sources import TOKEN_KINDS
+from hfgpt2.data.scored_rows import Rows, last_word_windows
+from hfgpt2.data.splits import Split, find_all_sources, hold_out, load_split, summary
+from hfgpt2.data.store.cache import Cache
+from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
+from hfgpt2.settings.commands.evaluation import EvaluationSettings
 from hfgpt2.settings.data import DataSettings
-from hfgpt2.settings.evaluation import EvaluationSettings
 from hfgpt2.settings.model import ModelSettings
 
 logger = logging.getLogger(__name__)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hfgpt2.data.documents import Reader, encode_long
-from hfgpt2.data.encoder import Encoder
 from hfgpt2.data.inspection import inspect_sources
-from hfgpt2.data.long_texts import clipped
-from hfgpt2.data.sources import TOKEN_KINDS, Source
+from hfgpt2.data.order.windows import SHOWN_CHARACTERS, Document, Window
+from hfgpt2.data.read.documents import Reader, encode_long
+from hfgpt2.data.read.long_texts import clipped
+from hfgpt2.data.read.sources import TOKEN_KINDS, Source
 from hfgpt2.data.splits import names_of, no_text, report_findings
-from hfgpt2.data.tokens import Tokens
-from hfgpt2.data.windows import SHOWN_CHARACTERS, Document, Window
+from hfgpt2.data.store.encoder import Encoder
+from hfgpt2.data.store.tokens import Tokens
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 

@@ -8,15 +8,15 @@ from itertools import groupby
 
 import numpy as np
 
-from hfgpt2.data.cache import Cache, digest
-from hfgpt2.data.encoder import Encoder
-from hfgpt2.data.finding import find_sources, sample_source, warn_of_repeats, without
-from hfgpt2.data.named_datasets import find_splits, hub_id
-from hfgpt2.data.sources import TOKEN_KINDS, Source
-from hfgpt2.data.text_files import Tally
-from hfgpt2.data.token_files import check_for_character_ids, open_token_file, read_sidecar
-from hfgpt2.data.tokenizing import tokenize
-from hfgpt2.data.tokens import TokenFile, Tokens
+from hfgpt2.data.read.finding import find_sources, sample_source, warn_of_repeats, without
+from hfgpt2.data.read.named_datasets import find_splits, hub_id
+from hfgpt2.data.read.sources import TOKEN_KINDS, Source
+from hfgpt2.data.read.text_files import Tally
+from hfgpt2.data.store.cache import Cache, digest
+from hfgpt2.data.store.encoder import Encoder
+from hfgpt2.data.store.token_files import check_for_character_ids, open_token_file, read_sidecar
+from hfgpt2.data.store.tokenizing import tokenize
+from hfgpt2.data.store.tokens import TokenFile, Tokens
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 

@@ -11,8 +11,8 @@ from hfgpt2.diagnosis import compilers, cuda, folders, libraries, login, step, v
 from hfgpt2.diagnosis.child import Broke, Child
 from hfgpt2.diagnosis.findings import Finding, Status
 from hfgpt2.errors import UserError
-from hfgpt2.settings.doctor import DoctorSettings
-from hfgpt2.settings.flags import suggestion
+from hfgpt2.settings.commands.doctor import DoctorSettings
+from hfgpt2.settings.sources.flags import suggestion
 
 _HUB_SECONDS = 20
 _BUILD_SECONDS = 1800

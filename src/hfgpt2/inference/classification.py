@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from hfgpt2.data.examples import Examples
-from hfgpt2.data.order import evaluation_batches
+from hfgpt2.data.order.steps import evaluation_batches
 from hfgpt2.errors import RunError
 from hfgpt2.parallel.ranks import Ranks
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tokenizers.decoders import ByteLevel
 
-from hfgpt2.data.windows import Window
+from hfgpt2.data.order.windows import Window
 from hfgpt2.errors import RunError
 from hfgpt2.inference.scoring import WindowScore
 from hfgpt2.kernels.loss import LARGEST_LOSS

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hfgpt2.data.documents import encode_long
-from hfgpt2.data.encoder import Encoder
-from hfgpt2.data.long_texts import clipped
+from hfgpt2.data.read.documents import encode_long
+from hfgpt2.data.read.long_texts import clipped
+from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.inference import gpu_engine, native_engine
 from hfgpt2.inference.continuation import Continuation, Rules
@@ -21,7 +21,11 @@ from hfgpt2.inference.gpu_engine import GpuEngine
 from hfgpt2.inference.native_engine import NativeEngine
 from hfgpt2.inference.sampling import Sampler
 from hfgpt2.inference.stock_engine import StockEngine
-from hfgpt2.settings.generation import DEFAULT_TEMPERATURE, DecodingSettings, SamplingSettings
+from hfgpt2.settings.commands.generation import (
+    DEFAULT_TEMPERATURE,
+    DecodingSettings,
+    SamplingSettings,
+)
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
-from hfgpt2.data.text_files import read_lines
+from hfgpt2.data.read.text_files import read_lines
 from hfgpt2.errors import UserError
-from hfgpt2.settings.generation import PromptSettings
+from hfgpt2.settings.commands.generation import PromptSettings
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.stand_ins import refuse_stand_in
 

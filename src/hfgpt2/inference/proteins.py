@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple, TextIO
 
-from hfgpt2.data.text_files import FASTA_WIDTH
+from hfgpt2.data.read.text_files import FASTA_WIDTH
 from hfgpt2.errors import UserError
 
 logger = logging.getLogger(__name__)

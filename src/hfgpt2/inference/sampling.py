@@ -16,7 +16,7 @@ from transformers import (
 
 from hfgpt2.errors import RunError
 from hfgpt2.inference.continuation import Continuation
-from hfgpt2.settings.generation import SamplingSettings
+from hfgpt2.settings.commands.generation import SamplingSettings
 
 NO_TOKEN = -1
 _NO_FINITE_SCORE = (

@@ -11,15 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from hfgpt2.data.windows import Window
+from hfgpt2.data.order.windows import Window
 from hfgpt2.kernels.loss import head_scores
 from hfgpt2.kernels.matmul import without_gradients
 from hfgpt2.kernels.native.pages import recycle_pages
-from hfgpt2.models.fast_forward import final_hidden
-from hfgpt2.models.fast_layers import pack_for_good
-from hfgpt2.models.fast_path import apply_kernels
-from hfgpt2.models.kernel_check import check_against_stock
-from hfgpt2.models.kernel_choice import KernelChoice, choose_kernels, has_fast_path
+from hfgpt2.models.fast.apply import apply_kernels
+from hfgpt2.models.fast.check import check_against_stock
+from hfgpt2.models.fast.choice import KernelChoice, choose_kernels, has_fast_path
+from hfgpt2.models.fast.forward import final_hidden
+from hfgpt2.models.fast.layers import pack_for_good
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.kernels import KernelSettings
 

@@ -20,8 +20,8 @@ from hfgpt2.compat.peft_import import import_peft
 from hfgpt2.compat.rust_errors import os_errors
 from hfgpt2.errors import UserError
 from hfgpt2.models.sources import Source, quiet
-from hfgpt2.models.weight_files import Stored, StoredTensor, list_tensors
-from hfgpt2.models.weight_fitting import Places, by_model_names
+from hfgpt2.models.weights.files import Stored, StoredTensor, list_tensors
+from hfgpt2.models.weights.fitting import Places, by_model_names
 from hfgpt2.storage import atomic, shards
 from hfgpt2.storage.replacing import move_in
 from hfgpt2.storage.stored import ADAPTED_MODEL_CONFIG, ADAPTER_CONFIG, ADAPTER_STEM

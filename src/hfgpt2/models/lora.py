@@ -22,12 +22,12 @@ from hfgpt2.errors import UserError
 from hfgpt2.models.adapters import LINEAR_LAYERS, StoredAdapter
 from hfgpt2.models.configs import stored_config
 from hfgpt2.models.heads import model_class
-from hfgpt2.models.loading import empty_model, fill, model_weights, weights_for
 from hfgpt2.models.sources import Source, quiet
-from hfgpt2.models.weight_fitting import fitted
-from hfgpt2.settings.flags import suggestion
+from hfgpt2.models.weights.fitting import fitted
+from hfgpt2.models.weights.loading import empty_model, fill, model_weights, weights_for
 from hfgpt2.settings.lora import LoraSettings
 from hfgpt2.settings.model import ModelSettings
+from hfgpt2.settings.sources.flags import suggestion
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any
 from hfgpt2.planning.cluster import Cluster
 from hfgpt2.planning.search import SHARDINGS, shipped_json
 from hfgpt2.planning.setup import Setup
-from hfgpt2.settings.layers import SECRETS
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.shipped import read_named_file
-from hfgpt2.settings.spellings import ALIASES
+from hfgpt2.settings.sources.precedence import SECRETS
+from hfgpt2.settings.sources.spellings import ALIASES
 
 _SPELLINGS = ALIASES | {
     "gradient_checkpointing": "checkpointing",

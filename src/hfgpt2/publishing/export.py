@@ -17,12 +17,12 @@ from transformers import (
 from hfgpt2.compat.zero_checkpoint import has_master_weights
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.models.heads import model_class, require_task, task_of
-from hfgpt2.models.saving import CONFIG, save_model
 from hfgpt2.models.sources import Source, quiet
 from hfgpt2.models.tokenizers import load_tokenizer
-from hfgpt2.models.weight_fitting import Places, is_old_mask
+from hfgpt2.models.weights.fitting import Places, is_old_mask
+from hfgpt2.models.weights.saving import CONFIG, save_model
 from hfgpt2.publishing import card
-from hfgpt2.settings.export import ExportSettings
+from hfgpt2.settings.commands.export import ExportSettings
 from hfgpt2.settings.model import ModelSettings, full_name
 from hfgpt2.settings.task import TaskName
 from hfgpt2.storage import atomic

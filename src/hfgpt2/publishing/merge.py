@@ -7,13 +7,13 @@ import torch
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.models.configs import stored_config
 from hfgpt2.models.heads import task_of
-from hfgpt2.models.loading import empty_model, weight_stream
-from hfgpt2.models.saving import save_model
 from hfgpt2.models.sources import Source
 from hfgpt2.models.tokenizers import load_tokenizer
+from hfgpt2.models.weights.loading import empty_model, weight_stream
+from hfgpt2.models.weights.saving import save_model
 from hfgpt2.publishing import card
 from hfgpt2.publishing.export import finite
-from hfgpt2.settings.export import ExportSettings
+from hfgpt2.settings.commands.export import ExportSettings
 from hfgpt2.settings.model import ModelSettings, full_name
 from hfgpt2.storage.record import read_record
 from hfgpt2.storage.stored import StoredModel

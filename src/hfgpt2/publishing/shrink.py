@@ -7,15 +7,15 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig
 
 from hfgpt2.errors import RunError, UserError
-from hfgpt2.models.layers import FewerLayers, layer_count, no_plain_list
-from hfgpt2.models.saving import CONFIG, save_model
 from hfgpt2.models.serving import Served, find_served
 from hfgpt2.models.sources import Source
-from hfgpt2.models.weight_files import Stored, StoredTensor, list_tensors
-from hfgpt2.models.weight_fitting import is_old_mask
+from hfgpt2.models.weights.files import Stored, StoredTensor, list_tensors
+from hfgpt2.models.weights.fitting import is_old_mask
+from hfgpt2.models.weights.saving import CONFIG, save_model
+from hfgpt2.models.weights.shrinking import FewerLayers, layer_count, no_plain_list
 from hfgpt2.publishing import card
 from hfgpt2.publishing.destination import check_destination
-from hfgpt2.settings.shrink import ShrinkSettings
+from hfgpt2.settings.commands.shrink import ShrinkSettings
 from hfgpt2.storage import atomic
 
 

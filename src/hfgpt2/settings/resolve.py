@@ -12,24 +12,25 @@ from transformers import TrainingArguments
 
 from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
 from hfgpt2.parallel.launcher import place
-from hfgpt2.settings import accelerate_launch, hardware, spellings
+from hfgpt2.settings import hardware
 from hfgpt2.settings.checks import check_combinations, check_ranges, check_task
 from hfgpt2.settings.data import DataSettings
-from hfgpt2.settings.flags import Flag, build_section, flags_of, read_flags
 from hfgpt2.settings.hub import HubSettings
 from hfgpt2.settings.kernels import KernelSettings
-from hfgpt2.settings.layers import SECRETS, Layers
 from hfgpt2.settings.lora import LoraSettings
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.optimizers import OWN_OPTIMIZERS, check_optimizer
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.pipeline import check_pipeline, fit_engine_to_pipeline, replica_count
-from hfgpt2.settings.recipe import read_recipe
 from hfgpt2.settings.run import RunSettings, SaveSettings
 from hfgpt2.settings.shipped import shipped
+from hfgpt2.settings.sources import accelerate_launch, spellings
+from hfgpt2.settings.sources.flags import Flag, build_section, flags_of, read_flags
+from hfgpt2.settings.sources.precedence import SECRETS, Layers
+from hfgpt2.settings.sources.recipe import read_recipe
+from hfgpt2.settings.sources.zero_json import ZeroJson, batch_literals, read_zero_json
 from hfgpt2.settings.task import TaskSettings, task_defaults
 from hfgpt2.settings.zero_engine import check_schedule, engine_config, shards_nothing
-from hfgpt2.settings.zero_json import ZeroJson, batch_literals, read_zero_json
 
 logger = logging.getLogger(__name__)
 

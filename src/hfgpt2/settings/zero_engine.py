@@ -10,10 +10,10 @@ import torch
 
 from hfgpt2.compat.deepspeed_setup import removed_top_level_keys
 from hfgpt2.errors import UserError
-from hfgpt2.settings.flags import Flag, suggestion
 from hfgpt2.settings.pipeline import stage_in_pipeline
-from hfgpt2.settings.zero_json import ZeroJson
-from hfgpt2.settings.zero_values import update_values
+from hfgpt2.settings.sources.flags import Flag, suggestion
+from hfgpt2.settings.sources.zero_json import ZeroJson
+from hfgpt2.settings.sources.zero_values import update_values
 
 if TYPE_CHECKING:
     from deepspeed.runtime.fp16.loss_scaler import LossScalerBase

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hfgpt2.settings.run import SaveSettings
-from hfgpt2.training.run_state import RunState
+from hfgpt2.training.resume.run_state import RunState
 
 
 class Cadence(DefaultFlowCallback):

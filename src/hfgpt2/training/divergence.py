@@ -4,7 +4,7 @@ import logging
 import math
 
 from hfgpt2.errors import RunError
-from hfgpt2.training.run_state import RunState
+from hfgpt2.training.resume.run_state import RunState
 
 logger = logging.getLogger(__name__)
 

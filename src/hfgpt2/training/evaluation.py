@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from hfgpt2.data.blocks import Blocks
-from hfgpt2.data.order import evaluation_batches
+from hfgpt2.data.order.blocks import Blocks
+from hfgpt2.data.order.steps import evaluation_batches
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.training.task import Task
 

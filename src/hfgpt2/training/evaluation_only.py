@@ -7,7 +7,7 @@ from typing import Any
 from transformers.integrations import HfDeepSpeedConfig
 
 from hfgpt2.compat.zero_state import narrow_shard
-from hfgpt2.models.kernel_choice import KernelChoice
+from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.resolve import Settings
@@ -15,7 +15,7 @@ from hfgpt2.training.evaluation import evaluate_blocks
 from hfgpt2.training.inputs import Inputs
 from hfgpt2.training.memory import peak_memory_bytes
 from hfgpt2.training.preparation import checked_kernels, fast_model
-from hfgpt2.training.results import Results, evaluation_results, write_results
+from hfgpt2.training.reporting.results import Results, evaluation_results, write_results
 from hfgpt2.training.task import make_task
 
 logger = logging.getLogger(__name__)

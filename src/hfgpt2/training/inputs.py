@@ -10,8 +10,8 @@ from hfgpt2.data.corpus import Corpus, checked_block_size, load_corpus
 from hfgpt2.data.inspection import show_example
 from hfgpt2.data.labelled import labelled_corpus, read_labelled
 from hfgpt2.data.masking import FRAME_TOKENS, Masker, masked_corpus
-from hfgpt2.data.order import BatchPlan
-from hfgpt2.data.tokenizer_training import train_tokenizer
+from hfgpt2.data.order.steps import BatchPlan
+from hfgpt2.data.store.tokenizer_training import train_tokenizer
 from hfgpt2.errors import UserError
 from hfgpt2.models.classifiers import fit_for_rows, require_same_form, trained_length
 from hfgpt2.models.configs import load_config, stored_config, usable_positions

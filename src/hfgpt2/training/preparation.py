@@ -10,18 +10,18 @@ from transformers import PreTrainedModel, set_seed
 
 from hfgpt2.kernels import trial
 from hfgpt2.kernels.native.pages import recycle_pages
-from hfgpt2.models.compile_check import require_sound_compiling
-from hfgpt2.models.fast_path import KernelChoice, apply_kernels, choose_kernels
-from hfgpt2.models.kernel_check import check_against_stock
-from hfgpt2.models.loading import load_model
+from hfgpt2.models.fast.apply import KernelChoice, apply_kernels, choose_kernels
+from hfgpt2.models.fast.check import check_against_stock
+from hfgpt2.models.fast.compile_check import require_sound_compiling
 from hfgpt2.models.lora import load_with_adapter
+from hfgpt2.models.weights.loading import load_model
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.resolve import Settings
-from hfgpt2.training.feed import BatchFormat
+from hfgpt2.training.engine.feed import BatchFormat
 from hfgpt2.training.inputs import Inputs
-from hfgpt2.training.start import Start
+from hfgpt2.training.resume.start import Start
 
 logger = logging.getLogger(__name__)
 

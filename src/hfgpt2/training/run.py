@@ -11,34 +11,36 @@ import torch
 from transformers import TrainerCallback, TrainerState
 
 from hfgpt2.errors import UserError
-from hfgpt2.models.fast_path import KernelChoice
+from hfgpt2.models.fast.apply import KernelChoice
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.checks import METRIC_SCHEDULES
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.storage import atomic
 from hfgpt2.storage.record import read_record
-from hfgpt2.training import divergence, output_folder, schedule, summary
+from hfgpt2.training import divergence, schedule
 from hfgpt2.training.arguments import UNLIMITED_STEPS, training_arguments
-from hfgpt2.training.best import BestWeights
 from hfgpt2.training.budget import TimeBudget
 from hfgpt2.training.cadence import Cadence
-from hfgpt2.training.checkpoints import Saver, WriteFailed, stored_optimizer_state
 from hfgpt2.training.clock import Clock
-from hfgpt2.training.feed import Feed
+from hfgpt2.training.engine.feed import Feed
+from hfgpt2.training.engine.ledger import Entry, Ledger, Settling
+from hfgpt2.training.engine.replay_trial import ReplayTrial
+from hfgpt2.training.engine.step import Stepper
+from hfgpt2.training.engine.step_report import Figures, Outcome
+from hfgpt2.training.engine.unsharded import UnshardedStepper
 from hfgpt2.training.inputs import Inputs, batch_plan, step_limit
-from hfgpt2.training.ledger import Entry, Ledger, Settling
 from hfgpt2.training.memory import peak_memory_bytes
 from hfgpt2.training.preparation import batch_format, checked_compiling, checked_kernels, fast_model
-from hfgpt2.training.progress import Progress
-from hfgpt2.training.replay_trial import ReplayTrial
-from hfgpt2.training.results import evaluation_results
-from hfgpt2.training.start import Start
-from hfgpt2.training.step import Stepper
-from hfgpt2.training.step_report import Figures, Outcome
+from hfgpt2.training.reporting import summary
+from hfgpt2.training.reporting.progress import Progress
+from hfgpt2.training.reporting.results import evaluation_results
+from hfgpt2.training.resume import output_folder
+from hfgpt2.training.resume.best import BestWeights
+from hfgpt2.training.resume.checkpoints import Saver, WriteFailed, stored_optimizer_state
+from hfgpt2.training.resume.start import Start
 from hfgpt2.training.stopping import Interrupted, StopRequest
 from hfgpt2.training.task import make_task
 from hfgpt2.training.trainer import TaskTrainer
-from hfgpt2.training.unsharded import UnshardedStepper
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ def _stepper(
         return UnshardedStepper(model, settings, ranks.device)
     if ranks.stages == 1:
         return Stepper(fast_model(settings, inputs, kernels, checkpoint), settings)
-    from hfgpt2.training.pipeline import StagedStepper  # it imports DeepSpeed
+    from hfgpt2.training.engine.pipeline import StagedStepper  # it imports DeepSpeed
 
     return StagedStepper(settings, inputs, kernels, ranks, checkpoint)
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from hfgpt2.kernels.loss import IGNORED, next_tokens
+from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.models.heads import labels_of
-from hfgpt2.models.kernel_choice import KernelChoice
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.training.inputs import Inputs
 from hfgpt2.training.metrics import label_metrics, token_metrics

@@ -20,16 +20,16 @@ from transformers import (
 )
 
 from hfgpt2.compat.trainer_hooks import TrainerWithHooks
-from hfgpt2.data.order import Step
+from hfgpt2.data.order.steps import Step
 from hfgpt2.errors import UserError
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.resolve import Settings
+from hfgpt2.training.engine.ledger import Ledger
+from hfgpt2.training.engine.optimizers import own_optimizer
+from hfgpt2.training.engine.replay import Accumulator
+from hfgpt2.training.engine.step import Stepper
 from hfgpt2.training.evaluation import evaluate_blocks
-from hfgpt2.training.ledger import Ledger
-from hfgpt2.training.optimizers import own_optimizer
-from hfgpt2.training.replay import Accumulator
-from hfgpt2.training.run_state import RunState, Totals
-from hfgpt2.training.step import Stepper
+from hfgpt2.training.resume.run_state import RunState, Totals
 from hfgpt2.training.task import Batch, Task
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Which ids make a block, and which blocks make a step."""

@@ -1,0 +1,91 @@
+"""Tokens cut into the sequences that a model sees."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from hfgpt2.data.store.tokens import Tokens
+from hfgpt2.kernels.loss import IGNORED
+
+# The runs of ids in one sequence. Under isolated packing, each is a document.
+Block = list[np.ndarray]
+MicroBatch = dict[str, torch.Tensor]
+
+
+class Blocks(ABC):
+    isolated = False
+    count: int
+    longest: int | None = None  # a bound that the data sets, whatever the block size
+    skipped_tokens = 0  # those that could be no target and precede none
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Block:
+        if not 0 <= index < self.count:
+            raise IndexError(index)
+        return self._read(index)
+
+    @abstractmethod
+    def _read(self, index: int) -> Block: ...
+
+    def batch(self, indices: Sequence[int]) -> MicroBatch:
+        return collate([self[index] for index in indices], self.isolated)
+
+    def limit(self, count: int | None) -> None:
+        self.count = min(self.count, count or self.count)
+
+
+def collate(blocks: Sequence[Block], isolated: bool) -> MicroBatch:
+    """Padded to the longest. No blocks give a filler, so that every rank takes part in a step."""
+    length = max((sum(map(len, block)) for block in blocks), default=2)
+    ids = np.zeros((max(len(blocks), 1), length), np.int64)
+    labels = np.full_like(ids, IGNORED)
+    positions = np.tile(np.arange(length, dtype=np.int64), (len(ids), 1))
+    for row, block in enumerate(blocks):
+        start = 0
+        for run in block:
+            stop = start + len(run)
+            ids[row, start:stop] = labels[row, start:stop] = run
+            if isolated:
+                labels[row, start] = IGNORED
+                positions[row, stop:] -= len(run)
+            start = stop
+    batch = {"input_ids": ids, "labels": labels} | ({"position_ids": positions} if isolated else {})
+    return {name: torch.from_numpy(values) for name, values in batch.items()}
+
+
+class Concatenated(Blocks):
+    """Consecutive blocks; the last is short."""
+
+    def __init__(self, tokens: Tokens, block_size: int) -> None:
+        self._tokens, self._size = tokens, block_size
+        self.longest = len(tokens)
+        self.count = -(-len(tokens) // block_size) if len(tokens) > 1 else 0
+        self.skipped_tokens = 0 if self.count else len(tokens)
+
+    def _read(self, index: int) -> Block:
+        return [self._tokens.read(self._border(index), self._border(index + 1))]
+
+    def _border(self, index: int) -> int:
+        # One token alone has nothing to predict, so such a last block takes another.
+        border = index * self._size
+        return border - 1 if border == len(self._tokens) - 1 else border
+
+
+class Rows(Blocks):
+    """Blocks that stay inside their row."""
+
+    def __init__(self, tokens: Tokens, row_length: int, block_size: int) -> None:
+        self._tokens, self._row_length, self._size = tokens, row_length, block_size
+        rows, self.longest = len(tokens) // row_length, row_length
+        self._per_row = -(-(row_length - 1) // block_size)
+        self.count = rows * self._per_row
+        self.skipped_tokens = rows if row_length % block_size == 1 else 0
+
+    def _read(self, index: int) -> Block:
+        row, place = divmod(index, self._per_row)
+        start = row * self._row_length + place * self._size
+        return [self._tokens.read(start, min(start + self._size, (row + 1) * self._row_length))]

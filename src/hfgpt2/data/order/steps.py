@@ -1,0 +1,147 @@
+"""Which blocks each step and rank gets. A global batch depends on the seed, the step and its own
+size alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import xxhash
+
+from hfgpt2.data.order.blocks import Block, Blocks, MicroBatch, collate
+from hfgpt2.errors import UserError
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    seed: int
+    micro_batch: int
+    accumulation: int
+    rank: int
+    world_size: int
+    shuffle: bool = True
+    drop_last: bool = False
+
+    @property
+    def global_batch(self) -> int:
+        return self.micro_batch * self.accumulation * self.world_size
+
+
+@dataclass(frozen=True)
+class Step:
+    batches: list[MicroBatch]
+    targets: int  # on this rank
+    position: dict[str, int] | None = None  # where a stream goes on after this step
+
+
+class TrainData(ABC):
+    @abstractmethod
+    def steps_per_epoch(self, plan: BatchPlan) -> int | None:
+        """None for a stream."""
+
+    @abstractmethod
+    def steps(
+        self, plan: BatchPlan, start_step: int, position: dict[str, int] | None = None
+    ) -> Iterator[Step]:
+        """This rank's part of each step after the first `start_step`, without end."""
+
+    def largest_batch(self, micro_batch: int, block_size: int) -> tuple[int, int]:
+        """No micro-batch has more rows, or longer ones."""
+        return micro_batch, block_size
+
+
+class IndexedData(TrainData):
+    def __init__(self, blocks: Blocks) -> None:
+        self.blocks = blocks
+
+    def largest_batch(self, micro_batch: int, block_size: int) -> tuple[int, int]:
+        return min(micro_batch, len(self.blocks)), min(
+            block_size, self.blocks.longest or block_size
+        )
+
+    def steps_per_epoch(self, plan: BatchPlan) -> int:
+        full, rest = divmod(len(self.blocks), plan.global_batch)
+        if plan.drop_last and not full:
+            raise too_few_blocks(rest, plan)
+        return full + bool(rest and not plan.drop_last)
+
+    def steps(
+        self, plan: BatchPlan, start_step: int, position: dict[str, int] | None = None
+    ) -> Iterator[Step]:
+        per_epoch = self.steps_per_epoch(plan)
+        for step in count(start_step):
+            epoch, first = step // per_epoch, step % per_epoch * plan.global_batch
+            places = range(len(self.blocks))[first : first + plan.global_batch]
+            order = permutation(len(self.blocks), plan, epoch)
+            shares = [[self.blocks[order(at)] for at in share] for share in split(places, plan)]
+            yield make_step(shares, self.blocks.isolated)
+
+
+def too_few_blocks(blocks: int, plan: BatchPlan) -> UserError:
+    return UserError(
+        f"--dataloader_drop_last: the data's {blocks} blocks do not fill one batch of "
+        f"{plan.global_batch}. Drop that flag, or use a smaller batch."
+    )
+
+
+def permutation(size: int, plan: BatchPlan, *labels: object) -> Callable[[int], int]:
+    """A shuffle of range(size) that is computed place by place: a Feistel network, applied until
+    the value is in range. It needs no memory, and no library's version can change it."""
+    if not plan.shuffle:
+        return lambda place: place
+    half = max((size.bit_length() + 1) // 2, 3)
+    mask = (1 << half) - 1
+    keys = [xxhash.xxh64_intdigest(repr((plan.seed, labels, turn)).encode()) for turn in range(6)]
+
+    def shuffled(place: int) -> int:
+        while True:
+            left, right = place >> half, place & mask
+            for key in keys:
+                mixed = xxhash.xxh64_intdigest(right.to_bytes(8, "little"), key)
+                left, right = right, left ^ (mixed & mask)
+            place = left << half | right
+            if place < size:
+                return place
+
+    return shuffled
+
+
+def split(global_batch: Sequence[Any], plan: BatchPlan) -> list[Sequence[Any]]:
+    """This rank's micro-batches."""
+    starts = range(
+        plan.rank * plan.micro_batch, plan.global_batch, plan.world_size * plan.micro_batch
+    )
+    return [global_batch[start : start + plan.micro_batch] for start in starts]
+
+
+def make_step(
+    shares: Sequence[Sequence[Block]], isolated: bool, position: dict[str, int] | None = None
+) -> Step:
+    targets = sum(len(run) - 1 for share in shares for block in share for run in block)
+    return Step([collate(share, isolated) for share in shares], targets, position)
+
+
+@dataclass(frozen=True)
+class EvaluationBatches:
+    blocks: Blocks
+    plan: BatchPlan
+
+    def __len__(self) -> int:
+        return -(-len(self.blocks) // self.plan.global_batch)
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        return map(self.blocks.batch, self.shares())
+
+    def shares(self) -> Iterator[Sequence[int]]:
+        """Which blocks are in each of this rank's batches."""
+        places = range(len(self.blocks))
+        for first in places[:: self.plan.global_batch]:
+            yield from split(places[first:], self.plan)
+
+
+def evaluation_batches(
+    blocks: Blocks, batch_size: int, rank: int, world_size: int
+) -> EvaluationBatches:
+    """Each block once over all ranks, and equally many batches on each."""
+    return EvaluationBatches(blocks, BatchPlan(0, batch_size, 1, rank, world_size))

@@ -1,0 +1,128 @@
+"""Text and FASTA files, read in fragments of bounded size."""
+
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import BinaryIO, TextIO
+
+from hfgpt2.data.read.sources import Source, decompressed
+from hfgpt2.errors import UserError
+from hfgpt2.settings import limits
+from hfgpt2.settings.data import DataSettings
+
+logger = logging.getLogger(__name__)
+
+READ_CHARACTERS = 1 << 16
+FASTA_WIDTH = 60
+# Besides letters: a stop, the marks of a gap or an unknown, and those between a complex's chains.
+_NO_RESIDUE = re.compile(r"[^A-Za-z*.~?:/\s-]")
+
+# Some text, and whether its document ends with it.
+Fragment = tuple[str, bool]
+
+
+@dataclass
+class Tally:
+    """What reading found, for the report."""
+
+    documents: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    markers: Counter[str] = field(default_factory=Counter)  # those that the tokenizer lacks
+    columns: Counter[str] = field(default_factory=Counter)  # those chosen without being named
+
+    def report(self, name: str) -> None:
+        for column in self.columns:
+            logger.info("%s: reading the column %r. --text_column picks another.", name, column)
+        for what, count in self.skipped.items():
+            logger.warning("%s: skipped %s: %s.", name, what, f"{count:,}")
+
+
+def decoded(raw: BinaryIO, source: Source, encoding: str) -> TextIO:
+    return io.TextIOWrapper(decompressed(raw, source.compression), encoding=encoding)
+
+
+@contextmanager
+def reading_text(source: Source, encoding: str) -> Iterator[None]:
+    """Gives a failure to read or decode this source its message."""
+    with source.reading():
+        try:
+            yield
+        except UnicodeError as error:
+            raise UserError(
+                f"{source.name}: it is not {encoding} text ({error}). Name its encoding with "
+                "--encoding, such as cp1252, gb18030 or utf-16."
+            ) from error
+
+
+def read_parts(text: TextIO, name: str, *, lines: bool, limit: int = -1) -> Iterator[str]:
+    """Lines, or runs of characters, of at most `limit` and without a byte-order mark."""
+    read = text.readline if lines else text.read
+    part = read(limit)
+    if part.count("\0") > len(part) / 4:
+        raise UserError(
+            f"{name}: this is binary data or UTF-16. For the latter, add --encoding utf-16-le."
+        )
+    yield part.removeprefix("\ufeff")
+    while part := read(limit):
+        yield part
+
+
+def read_lines(text: TextIO, name: str) -> Iterator[str]:
+    """Whole lines, up to the limit of a row."""
+    most = limits.MOST_ROW_CHARACTERS
+    first = next(read_parts(text, name, lines=True, limit=most + 2))
+    rest = iter(partial(text.readline, most + 2), "") if first else ()
+    for number, line in enumerate(chain([first], rest), 1):
+        if len(line) > most and len(line.removesuffix("\n")) > most:
+            raise limits.too_long(f"{name}, line {number}")
+        yield line
+
+
+def read_text(text: TextIO, name: str, settings: DataSettings) -> Iterator[Fragment]:
+    by_line = settings.line_by_line
+    in_document = False
+    for part in read_parts(text, name, lines=by_line, limit=READ_CHARACTERS):
+        ends = by_line and part.endswith("\n")
+        in_document = not ends
+        yield part.replace("\n", "") if ends or not settings.keep_linebreaks else part, ends
+    if in_document:
+        yield "", True
+
+
+def read_fasta(text: TextIO, name: str, marker: str, tally: Tally) -> Iterator[Fragment]:
+    """ProtGPT2's format: the marker in place of each header, and 60 residues a line."""
+    headers = records = 0
+    waiting = ""  # the marker, until its record proves to have residues
+    residues = ""
+    for number, line in enumerate(read_lines(text, name), 1):
+        line = line.removeprefix("\ufeff").strip()  # joined files keep their byte-order marks
+        if line.startswith(">"):
+            if residues:
+                yield residues + "\n", False
+            headers, waiting, residues = headers + 1, marker + "\n", ""
+        elif line and not line.startswith((";", "#")):
+            if not headers:
+                raise UserError(
+                    f"{name}, line {number}: FASTA starts with a > header. If this is in "
+                    "ProtGPT2's format already, add --input_format text."
+                )
+            if stray := _NO_RESIDUE.search(line):
+                fix = "Start the header on a new line" if stray[0] == ">" else "Remove it"
+                raise UserError(f"{name}, line {number}: {stray[0]!r} is no residue. {fix}.")
+            if waiting:
+                yield waiting, False
+                records, waiting = records + 1, ""
+            residues += "".join(line.split()).upper()
+            whole = len(residues) - len(residues) % FASTA_WIDTH
+            for start in range(0, whole, FASTA_WIDTH):
+                yield residues[start : start + FASTA_WIDTH] + "\n", False
+            residues = residues[whole:]
+    yield residues and residues + "\n", True
+    tally.documents += max(records - 1, 0)  # the file itself counts as one
+    tally.skipped += Counter({"records without a sequence": headers - records})

@@ -1,0 +1,1 @@
+"""Documents to ids, and the files and the cache that hold them."""

@@ -1,0 +1,1 @@
+"""Our kernels, put on a stock model from outside."""

@@ -1,0 +1,1 @@
+"""Read, fit and write a model's tensors, a few at a time."""

@@ -1,0 +1,61 @@
+"""The flags that `eval`, `generate` and `predict` share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from hfgpt2.errors import UserError
+from hfgpt2.settings.commands.generation import SamplingSettings
+from hfgpt2.settings.data import DataSettings
+from hfgpt2.settings.fields import flag
+from hfgpt2.settings.kernels import KernelSettings
+from hfgpt2.settings.model import ModelSettings
+from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags
+from hfgpt2.settings.sources.spellings import GENERATION_FLAGS, PRECISIONS, translate_generation
+
+_FOR_TRAINING: dict[type, tuple[str, ...]] = {
+    ModelSettings: ("config_overrides", "add_tokens", "max_positions"),
+    DataSettings: ("max_train_samples", "train_tokenizer"),
+    KernelSettings: ("checkpointing", "torch_compile"),
+}
+
+
+@dataclass(frozen=True)
+class ServingSettings:
+    """Running the model"""
+
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = flag(
+        "fp32", "auto is bf16 where the hardware has it, fp16 on older GPUs, else fp32"
+    )
+    mp_size: int = flag(1, "split each copy of the model over this many ranks")
+    use_cpu: bool = flag(False, "run on the CPU although there is a GPU")
+    json: bool = flag(False, "print the results as JSON")
+
+    def __post_init__(self) -> None:
+        if self.mp_size < 1:
+            raise UserError(f"--mp_size: {self.mp_size} is too small. Give at least 1.")
+
+
+def parse_serving(
+    argv: list[str],
+    prog: str,
+    description: str,
+    *sections: type,
+    most_used: Mapping[str, str] | None = None,
+) -> list[Any]:
+    """As `parse_sections`, without the flags that only make or train a model."""
+    flags = {
+        name: declared
+        for section in sections
+        for name, declared in flags_of(section).items()
+        if name not in _FOR_TRAINING.get(section, ())
+    }
+    if "model_type" in flags:
+        help_ = "the architecture, if the model's config does not name it"
+        flags["model_type"] = replace(flags["model_type"], help=help_)
+    if SamplingSettings in sections:
+        flags |= GENERATION_FLAGS
+    given = translate_generation(read_flags(argv, flags, prog, description, most_used))
+    if precision := PRECISIONS.get(str(given.pop("dtype", ""))):
+        given.setdefault("precision", precision)
+    return [build_section(section, given) for section in sections]

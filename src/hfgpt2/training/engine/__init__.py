@@ -1,0 +1,1 @@
+"""One optimizer step: plain, under ZeRO or in a pipeline, and its replay as a CUDA graph."""

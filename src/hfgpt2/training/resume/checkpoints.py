@@ -1,0 +1,203 @@
+"""Write checkpoints that are whole or absent, and remove old ones only afterwards."""
+
+import logging
+import math
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hfgpt2.errors import RunError, UserError
+from hfgpt2.models.adapters import has_adapter, save_adapter
+from hfgpt2.models.weights.saving import save_model
+from hfgpt2.parallel.ranks import Ranks
+from hfgpt2.settings.optimizers import state_bytes
+from hfgpt2.settings.run import SaveSettings
+from hfgpt2.storage import atomic, manifest, shards
+from hfgpt2.storage.record import read_record
+from hfgpt2.storage.shards import Named
+from hfgpt2.training.engine.tensors import WholeTensors
+from hfgpt2.training.inputs import Inputs
+from hfgpt2.training.resume import in_place, output_folder
+from hfgpt2.training.resume.shapes import ExpectedShapes
+
+logger = logging.getLogger(__name__)
+
+OPTIMIZER = "optimizer"
+_SLOW_DISK_BYTES_PER_SECOND = 100e6
+
+
+class WriteFailed(RunError):
+    """The disk refused. What was saved before is untouched."""
+
+
+@dataclass
+class Saver:
+    folder: Path
+    settings: SaveSettings
+    inputs: Inputs
+    model: Any
+    shapes: list[torch.Size]  # of the weights that are saved
+    optim: str
+    ranks: Ranks
+    damaged: frozenset[Path]
+    on_checkpoint: Callable[[Path], None]
+    last_step: int | None  # of the newest checkpoint that holds the present state
+    measured_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        self._expected = ExpectedShapes(self.model, self.inputs.config)
+
+    @cached_property
+    def model_bytes(self) -> int:
+        return 4 * sum(map(math.prod, self.shapes))
+
+    @cached_property
+    def checkpoint_bytes(self) -> int:
+        state = sum(state_bytes(self.optim, shape) for shape in self.shapes)
+        return self.model_bytes + (0 if self.settings.save_only_model else state)
+
+    @property
+    def expected_seconds(self) -> float:
+        return self.measured_seconds or self.checkpoint_bytes / _SLOW_DISK_BYTES_PER_SECOND
+
+    def save_checkpoint(
+        self,
+        step: int,
+        best_step: int | None,
+        unwanted_step: int | None,
+        tensors: WholeTensors,
+        add: Callable[[Path], None],
+    ) -> None:
+        """All ranks gather, and one writes on each disk. `add` puts in the small files."""
+        began = time.perf_counter()
+        path = output_folder.checkpoint_path(self.folder, step)
+        weights = tensors.weights()
+        optimizer = None if self.settings.save_only_model else tensors.optimizer_state()
+
+        def write() -> None:
+            if path.exists() and not output_folder.is_own_checkpoint(path):
+                output_folder.move_aside(path)
+            with atomic.whole_folder(path) as partial:
+                self._write_model(partial, weights)
+                if optimizer:
+                    state = self._expected.checked_state(optimizer, self.optim)
+                    shards.write_shards(partial, OPTIMIZER, _finite(state))
+                add(partial)
+                manifest.seal(partial)
+            self.damaged -= {path}
+            self.on_checkpoint(path)
+
+        def prune() -> None:
+            if unwanted_step in (present := output_folder.own_checkpoints(self.folder)):
+                atomic.remove_folder(present[unwanted_step])
+            self._remove_old(step, best_step)
+
+        self._in_step(write, path, weights, optimizer or iter(()))
+        self._in_step(prune, self.folder)  # only now does every disk have the new one
+        self.last_step, self.measured_seconds = step, time.perf_counter() - began
+        logger.info("Saved %s.", path)
+
+    def save_final_model(self, tensors: WholeTensors) -> list[str]:
+        weights = tensors.weights()
+
+        def write() -> list[str]:
+            with in_place.noting_result(self.folder):
+                return self._write_model(self.folder, weights)
+
+        return self._in_step(write, self.folder, weights)
+
+    def check_room(self, sure_saves: int, possible_saves: float, freed_bytes: int) -> None:
+        """One more than are kept must fit, since the old one outlives the writing of the new."""
+        best = 1 if self.settings.load_best_model_at_end else 0
+        most = self.settings.keep + 1 + best if self.settings.keep else possible_saves
+        free = shutil.disk_usage(self.folder).free + freed_bytes
+
+        def needed(saves: float) -> float:
+            return min(saves, most) * self.checkpoint_bytes + self.model_bytes
+
+        def message(saves: float) -> str:
+            return (
+                f"{self.folder} has {free / 1e9:.3g} GB of disk free, and this run needs up to "
+                f"{needed(saves) / 1e9:.3g} GB, at {self.checkpoint_bytes / 1e9:.3g} GB a "
+                "checkpoint. Free some, lower --save_total_limit, or add --save_only_model."
+            )
+
+        if needed(sure_saves) > free:
+            raise UserError(message(sure_saves))
+        if free < needed(possible_saves) < float("inf"):
+            logger.warning("%s", message(possible_saves))
+
+    def _write_model(self, folder: Path, weights: Named) -> list[str]:
+        weights = self._expected.checked_weights(weights)
+        if has_adapter(self.model):
+            return save_adapter(folder, _finite(weights), self.model, self.inputs.tokenizer)
+        return save_model(
+            folder,
+            _finite(weights),
+            config=self.inputs.config,
+            generation_config=getattr(self.model, "generation_config", None),
+            tokenizer=self.inputs.tokenizer,
+        )
+
+    def _in_step(self, write: Callable[[], Any], target: Path, *gathers: Iterator[Any]) -> Any:
+        """A writer writes while the others feed its gathers. If it fails midway it must still
+        finish them, or the others would wait for ever."""
+
+        def finish_gathers() -> None:
+            for gather in gathers:
+                deque(gather, maxlen=0)
+
+        def write_or_fail() -> Any:
+            try:
+                return write()
+            except OSError as error:
+                raise WriteFailed(
+                    f"cannot write {target}: {error.strerror}. Earlier checkpoints are intact: "
+                    "free some disk, and run the same command to go on from the newest."
+                ) from None
+            finally:
+                finish_gathers()
+
+        if not self.ranks.is_writer:
+            finish_gathers()
+        return self.ranks.on_writers(write_or_fail)
+
+    def _remove_old(self, step: int, best_step: int | None) -> None:
+        if not self.settings.keep:
+            return
+        older = {s: p for s, p in output_folder.own_checkpoints(self.folder).items() if s < step}
+        whole = [s for s, path in older.items() if path not in self.damaged]
+        whole.sort(key=lambda s: s != best_step)  # the best takes one of the places
+        kept = {best_step, *whole[: self.settings.keep - 1]}
+        for old_step in older.keys() - kept:
+            atomic.remove_folder(older[old_step])
+
+
+def stored_optimizer_state(checkpoint: Path) -> shards.ShardReader | None:
+    with suppress(FileNotFoundError):
+        stored = shards.ShardReader(checkpoint, OPTIMIZER)
+        # The first release could save an empty state for an optimizer that had one.
+        if stored or not state_bytes(read_record(checkpoint)["settings"]["optim"], [1]):
+            return stored
+    return None
+
+
+def _finite(tensors: Named) -> Named:
+    # A plain loop: `yield from` would close the source, which other ranks are still feeding.
+    for name, tensor in tensors:
+        if tensor.is_floating_point() and tensor.numel():
+            extremes = torch.stack(torch.aminmax(tensor))
+            if not extremes.isfinite().all():
+                raise RunError(
+                    f"training has diverged: {name} is not finite, so nothing was saved. Earlier "
+                    "checkpoints are intact. Lower --learning_rate, or use --precision fp32."
+                )
+        yield name, tensor

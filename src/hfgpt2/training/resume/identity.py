@@ -1,0 +1,112 @@
+"""What makes two commands the same run. Paths, cadences and kernels are no part of it."""
+
+import hashlib
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from hfgpt2.data.corpus import Corpus
+from hfgpt2.data.store.cache import file_digest
+from hfgpt2.settings.model import full_name
+from hfgpt2.settings.resolve import Settings
+from hfgpt2.settings.sources.precedence import show
+
+_FLAGS = """
+    model_type model_revision config_overrides max_positions add_tokens seed data_seed
+    learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim_args weight_decay
+    adam_beta1 adam_beta2 adam_epsilon max_grad_norm label_smoothing_factor neftune_noise_alpha
+    dataloader_drop_last train_sampling_strategy packing max_train_samples metric_for_best_model
+    greater_is_better""".split()  # noqa: SIM905
+_DATA = "the training data"
+_MODEL = "the starting model"
+_WEIGHTS = "the starting weights"  # The first release's runs have only the part above.
+_BEFORE_THEY_WERE_STORED = {"--task": "clm", "--lora_rank": 0}
+_SAMPLED_BYTES = 2**20
+_SAMPLED_BLOCKS = 64
+
+
+def identity(settings: Settings, corpus: Corpus) -> dict[str, Any]:
+    values, model = settings.by_flag(), settings.model
+    sources = [model.base_model, model.config_name and full_name(model.config_name)]
+    parts = {f"--{name}": values[name] for name in _FLAGS} | {
+        "--block_size": corpus.block_size,
+        "--optim": values["optim"].removesuffix("_fused"),
+        "the JSON's scheduler": settings.json_schedule,
+        # It decays biases and norms too, which Trainer's does not.
+        "the JSON's optimizer": settings.json_adam if values["weight_decay"] else None,
+        _MODEL: [_content(source) for source in sources if source],
+        _DATA: corpus.fingerprint,
+    }
+    if model.base_model and Path(model.base_model).exists():
+        parts[_WEIGHTS] = model_digest(Path(model.base_model))
+    parts |= settings.task.identity() | settings.lora.identity()
+    # What `auto` or a JSON comes to may differ on the next machine, and that must not end the run.
+    if settings.origins.get("precision") in ("flag", "recipe"):
+        parts["--precision"] = settings.run.precision
+    return json.loads(json.dumps(parts))
+
+
+def with_start_of(stored: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+    """The current identity, but with the model that the stored run started from."""
+    rest = {name: value for name, value in current.items() if name not in (_MODEL, _WEIGHTS)}
+    return rest | {name: stored[name] for name in (_MODEL, _WEIGHTS) if name in stored}
+
+
+def model_digest(path: Path) -> str:
+    """Of every byte of a local model's config and weights."""
+    stats = ((file, file.stat()) for file in _model_files(path))
+    digests = (_digest(file, (s.st_ino, s.st_size, s.st_ctime_ns)) for file, s in stats)
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+@cache
+def _digest(file: Path, _version: tuple[int, ...]) -> str:
+    with file.open("rb") as stream:
+        return file_digest(stream)
+
+
+def validation_mark(corpus: Corpus) -> str | None:
+    """Tells validation sets apart by their length and a few blocks, which is quick at any size."""
+    if not (blocks := corpus.validation):
+        return None
+    digest = hashlib.sha256(str(len(blocks)).encode())
+    for index in range(len(blocks) - 1, -1, -max(1, len(blocks) // _SAMPLED_BLOCKS)):
+        for run in blocks[index]:
+            digest.update(run.astype("<i8").tobytes())
+    return digest.hexdigest()
+
+
+def changes(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """A part that the stored run does not know of is one that a later release added."""
+    stored = _BEFORE_THEY_WERE_STORED | stored
+    descriptions = {
+        _DATA: "the training data, its held-out part or the tokenizer differs",
+        _MODEL: "the starting model differs",
+        _WEIGHTS: "the starting model differs",
+    }
+    changed = [
+        descriptions.get(name, f"{name} was {show(stored[name])}, now {show(value)}")
+        for name, value in current.items()
+        if stored.get(name, value) != value
+    ]
+    return list(dict.fromkeys(changed))
+
+
+def _model_files(path: Path) -> list[Path]:
+    patterns = ("config.json", "model*.safetensors", "pytorch_model*.bin", "adapter_*")
+    return [path] if path.is_file() else sorted(f for p in patterns for f in path.glob(p))
+
+
+def _content(name: str) -> str:
+    """A Hub name as it is. A local model by both ends of its files, as stored runs have it."""
+    path = Path(name)
+    if not path.exists():
+        return name
+    digest = hashlib.sha256()
+    for file in _model_files(path):
+        with file.open("rb") as stream:
+            digest.update(stream.read(_SAMPLED_BYTES))
+            stream.seek(max(0, file.stat().st_size - _SAMPLED_BYTES))
+            digest.update(stream.read())
+    return digest.hexdigest()
