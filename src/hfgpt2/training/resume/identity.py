@@ -53,6 +53,12 @@ def with_start_of(stored: dict[str, Any], current: dict[str, Any]) -> dict[str, 
     return rest | {name: stored[name] for name in (_MODEL, _WEIGHTS) if name in stored}
 
 
+def with_data_of(stored: dict[str, Any], current: dict[str, Any], corpus: Corpus) -> dict[str, Any]:
+    """The current identity, with the stored run's fingerprint if that stands for the same data."""
+    is_renamed = stored[_DATA] != current[_DATA] and corpus.is_same_data(stored[_DATA])
+    return current | {_DATA: stored[_DATA]} if is_renamed else current
+
+
 def model_digest(path: Path) -> str:
     """Of every byte of a local model's config and weights."""
     stats = ((file, file.stat()) for file in _model_files(path))

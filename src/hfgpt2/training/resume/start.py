@@ -18,7 +18,13 @@ from hfgpt2.training.batching import Split
 from hfgpt2.training.clock import noted_seconds
 from hfgpt2.training.inputs import asked_split, step_limit
 from hfgpt2.training.resume import in_place, output_folder
-from hfgpt2.training.resume.identity import changes, identity, validation_mark, with_start_of
+from hfgpt2.training.resume.identity import (
+    changes,
+    identity,
+    validation_mark,
+    with_data_of,
+    with_start_of,
+)
 from hfgpt2.training.resume.run_state import RunState
 
 logger = logging.getLogger(__name__)
@@ -134,7 +140,7 @@ class _Chooser:
     def _unless_on_hub(self, new_run: Start) -> Start:
         """The folder has another run, which may go. This one may have begun on another machine."""
         remote = self.remote_record()
-        if not remote or changes(remote["identity"], self.new_identity) or self._changes(remote):
+        if not remote or self._differences(remote, self.new_identity) or self._changes(remote):
             return new_run
         output_folder.clear_earlier_run(self.folder)
         self.damaged.clear()
@@ -241,8 +247,12 @@ class _Chooser:
             )
         return Start(self.new_identity, self.asked, replaces_run=True)
 
+    def _differences(self, record: dict[str, Any], current: dict[str, Any]) -> list[str]:
+        stored = record["identity"]
+        return changes(stored, with_data_of(stored, current, self.corpus))
+
     def _changes(self, record: dict[str, Any]) -> list[str]:
-        changed = changes(record["identity"], self.identity)
+        changed = self._differences(record, self.identity)
         was, now = record["global_batch"], self.asked.global_batch
         # Another micro-batch or rank count is made up for. Another accumulation is meant.
         accumulation = record["settings"]["gradient_accumulation_steps"]
