@@ -73,6 +73,7 @@ MODULES = {
 }
 # A name that has left its module. If that module is in the table above, give its new name.
 NAMES = {
+    "planning.fitting:with_flags": "planning.flags:with_flags",
     "data.order:BatchPlan": "data.order.steps:BatchPlan",
     "data.order:Step": "data.order.steps:Step",
     "data.order:TrainData": "data.order.steps:TrainData",

@@ -1,11 +1,13 @@
 import logging
 import shlex
+from dataclasses import replace
 
 import pytest
 from transformers import AutoConfig, GPT2Config, PreTrainedConfig
 
 from hfgpt2.planning import cluster, fitting, report
 from hfgpt2.planning.cards import GIB
+from hfgpt2.planning.flags import with_flags
 from hfgpt2.planning.search import plan_of
 from hfgpt2.planning.setup import setup_of
 from hfgpt2.settings.resolve import resolve_settings
@@ -52,9 +54,12 @@ def test_fitted_flags_fit_and_change_nothing_else(flags, memory, caplog, tmp_pat
     before = resolve_settings(argv)
     assert "not expected to fit" in warning(argv, GPT2Config(), caplog)
 
-    fitted = fitting.with_flags(argv, fitting.fitted_flags(before, GPT2Config()))
+    fitted = with_flags(argv, fitting.fitted_flags(before, GPT2Config()))
     after = resolve_settings(fitted)
     assert not warning(fitted, GPT2Config(), caplog)
+    automatic = fitting.fitted_settings(before, GPT2Config())
+    assert replace(automatic, origins=after.origins) == after
+    assert "auto_fit" in automatic.origins.values()
     old, new = before.by_flag(), after.by_flag()
     batch = ("per_device_train_batch_size", "gradient_accumulation_steps")
     assert old[batch[0]] * old[batch[1]] == new[batch[0]] * new[batch[1]]
@@ -74,7 +79,7 @@ def test_every_rank_gets_the_same_flags_and_shares_the_host(memory, monkeypatch)
         answers.append(fitting.fitted_flags(resolve_settings(DATA), GPT2Config()))
     assert answers[0] == answers[1] != alone
     assert "--deepspeed" in answers[0]
-    assert resolve_settings(fitting.with_flags(DATA, answers[0])).precision == "fp32"
+    assert resolve_settings(with_flags(DATA, answers[0])).precision == "fp32"
 
 
 def test_following_the_advice_goes_down_until_it_names_other_ways(memory):
@@ -83,7 +88,7 @@ def test_following_the_advice_goes_down_until_it_names_other_ways(memory):
     while "a device: " in (advice := fitting.memory_advice(resolve_settings(argv), GPT2Config())):
         assert "another program" in advice and len(peaks) < 10
         peaks.append(float(advice.partition("should take about ")[2].split()[0]))
-        argv = fitting.with_flags(argv, shlex.split(advice.rpartition("a device: ")[2]))
+        argv = with_flags(argv, shlex.split(advice.rpartition("a device: ")[2]))
     assert len(peaks) > 1 and peaks == sorted(set(peaks), reverse=True)
     assert "--lora_rank" in advice
 
@@ -92,10 +97,10 @@ def test_advice_after_auto_fit_is_for_the_command_as_typed(monkeypatch):
     monkeypatch.setattr(fitting, "this_cluster", lambda *_: cluster.named_cluster("RTX2060-6GB"))
     config, argv = GPT2Config(n_layer=36, n_embd=1280, n_head=20), [*DATA, "--auto_fit"]
     asked = resolve_settings(argv)
-    fitted = resolve_settings(fitting.with_flags(argv, fitting.fitted_flags(asked, config)))
+    fitted = resolve_settings(with_flags(argv, fitting.fitted_flags(asked, config)))
     assert fitted.zero_stage
     size, _, added = fitting.memory_advice(asked, config, fitted=fitted).rpartition(" a device: ")
-    followed = resolve_settings(fitting.with_flags(argv, shlex.split(added)))
+    followed = resolve_settings(with_flags(argv, shlex.split(added)))
     assert not followed.run.auto_fit and followed.precision == "fp32"
     plan = plan_of(setup_of(followed, config, fitting.this_cluster()))
     assert plan.fits and size.endswith(report.size(plan.memory.peak_bytes))
@@ -104,7 +109,7 @@ def test_advice_after_auto_fit_is_for_the_command_as_typed(monkeypatch):
 def test_a_hopeless_run_gets_the_leanest_settings_and_a_warning(memory, caplog):
     memory(2)
     flags = fitting.fitted_flags(resolve_settings(DATA), GPT2Config())
-    chosen = resolve_settings(fitting.with_flags(DATA, flags)).by_flag()
+    chosen = resolve_settings(with_flags(DATA, flags)).by_flag()
     assert chosen["checkpointing"] == "full" and chosen["per_device_train_batch_size"] < 8
     assert "--lora_rank 16" in warning([*DATA, *flags], GPT2Config(), caplog)
 
@@ -128,4 +133,4 @@ def test_short_rows_raise_no_false_alarm(memory, caplog):
 
 
 def test_a_lone_recipe_file_takes_flags():
-    assert fitting.with_flags(["a.yaml"], ["--x", "1"]) == ["--recipe", "a.yaml", "--x", "1"]
+    assert with_flags(["a.yaml"], ["--x", "1"]) == ["--recipe", "a.yaml", "--x", "1"]

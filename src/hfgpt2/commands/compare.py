@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
     setups = setup_flags(settings, folder)
 
     # These processes only wait for their children, so they keep off the GPUs.
-    timeout = settings.trainer["ddp_timeout"]
+    timeout = settings.trainer.ddp_timeout
     group = joined("cpu", use_deepspeed=False, backend="gloo", timeout_seconds=timeout)
     with group as ranks, ExitStack() as held:
         ranks.on_first(lambda: _claim(folder, settings.run.overwrite_output_dir, held))

@@ -18,10 +18,11 @@ from hfgpt2.planning.setup import Setup, setup_of
 from hfgpt2.settings import hardware
 from hfgpt2.settings.commands.plan import PlanSettings
 from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.resolve import Settings, resolve_settings, train_flags
+from hfgpt2.settings.resolve import Settings, resolve
 from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags
 from hfgpt2.settings.sources.recipe import read_recipe
 from hfgpt2.settings.sources.spellings import ALIASES
+from hfgpt2.settings.train_flags import train_flags
 from hfgpt2.storage import atomic
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ _MOST_USED = {
     **dict.fromkeys(["block_size", "pipeline_stages", "json"], ""),
 }
 # With no data named, train would run its small sample, which nobody needs a plan for.
-_SOME_DATA = ["--train_file", "DATA"]
+_SOME_DATA = {"train_file": "DATA"}
 
 
 def main(argv: list[str]) -> None:
@@ -49,12 +50,16 @@ def main(argv: list[str]) -> None:
 
 def make_report(argv: list[str]) -> tuple[Report, bool]:
     argv = flags.with_flags(argv, [])
-    given = _given(argv)
-    if not given.keys() & {"train_file", "validation_file", "dataset_name"}:
-        argv = [*argv, *_SOME_DATA]
+    own = flags_of(PlanSettings)
+    most_used = dict.fromkeys(own, "") | _MOST_USED
+    given = read_flags(argv, own | train_flags(), _PROG, _DESCRIPTION, most_used)
+    early = _with_recipe(given)
+    if not early.keys() & {"train_file", "validation_file", "dataset_name"}:
+        argv, given = [*argv, *flags.words_of(_SOME_DATA)], given | _SOME_DATA
     options = build_section(PlanSettings, given)
-    cluster = _cluster(options, use_cpu=given.get("use_cpu", False))
-    settings = resolve_settings(argv, _PROG, machine=cluster.machine, extra=PlanSettings)
+    cluster = _cluster(options, use_cpu=bool(early.get("use_cpu")))
+    for_train = {name: value for name, value in given.items() if name not in own}
+    settings = resolve(for_train, machine=cluster.machine)
     setup = _setup(settings, cluster)
 
     plans = search.alternatives(setup)
@@ -67,7 +72,7 @@ def make_report(argv: list[str]) -> tuple[Report, bool]:
     best, added, command = search.fastest(candidates), [], None
     if best:
         added = flags.changed_flags(settings, setup, best.setup, options.write_json)
-        command = flags.command(argv, added, flags_of(PlanSettings), cluster)
+        command = flags.command(argv, added, own, cluster)
     if options.write_json:
         _write(user_path(options.write_json), settings, best)
     others = search.tips(best) if best else search.remedies(setup)
@@ -75,12 +80,8 @@ def make_report(argv: list[str]) -> tuple[Report, bool]:
     return Report(plans[0], best, added, command, others, steps, budget), settings.run.json
 
 
-def _given(argv: list[str]) -> dict[str, Any]:
+def _with_recipe(given: dict[str, Any]) -> dict[str, object]:
     """The hardware must be known before the other settings can be resolved for it."""
-    known = flags_of(PlanSettings) | train_flags()
-    most_used = dict.fromkeys(flags_of(PlanSettings), "") | _MOST_USED
-    given = read_flags(argv, known, _PROG, _DESCRIPTION, most_used)
-    # The printed command passes the recipe on, so it may hold only what train takes.
     recipe = read_recipe(given["recipe"], train_flags()) if "recipe" in given else {}
     return {ALIASES.get(name, name): value for name, value in (recipe | given).items()}
 
@@ -88,6 +89,7 @@ def _given(argv: list[str]) -> dict[str, Any]:
 def _cluster(options: PlanSettings, *, use_cpu: bool) -> Cluster:
     if options.hardware is None:
         device_type, here = hardware.device_type(use_cpu), place()
+        hardware.check_cards(device_type, here.local_size)
         per_node, devices = here.local_size, here.world_size
         if device_type == "cuda" and devices == 1:
             per_node = devices = torch.cuda.device_count()
@@ -101,7 +103,7 @@ def _cluster(options: PlanSettings, *, use_cpu: bool) -> Cluster:
 
 
 def _setup(settings: Settings, cluster: Cluster) -> Setup:
-    if not settings.trainer["do_train"]:
+    if not settings.trainer.do_train:
         raise UserError(
             "--do_eval alone trains nothing, and plans are for training. Add --do_train."
         )

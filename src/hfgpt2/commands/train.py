@@ -46,11 +46,11 @@ logger = logging.getLogger(__name__)
 
 def main(argv: list[str]) -> None:
     settings = resolve_settings(argv)
-    if settings.trainer["do_train"]:
+    if settings.trainer.do_train:
         require_utf8("--output_dir", settings.output_dir.absolute())  # as a checkpoint is loaded
         require_utf8("--prompt", settings.run.prompt)
         finish_move(settings.output_dir)  # It may hold the model that the run starts from.
-        check_installed(settings.trainer["optim"])
+        check_installed(settings.trainer.optim)
         check_lora(settings.model, settings.lora, settings.output_dir)
     tokenizer, config = describe_model(settings)
     read_inputs = cache(partial(load_inputs, settings, (tokenizer, config)))
@@ -59,23 +59,11 @@ def main(argv: list[str]) -> None:
     longest_row = read_inputs().corpus.description.get("longest_row") if is_rows else None
     asked = settings
     if settings.run.auto_fit:
-        settings = _with_flags(argv, settings, fitting.fitted_flags(settings, config, longest_row))
+        settings = fitting.fitted_settings(settings, config, longest_row)
     fitting.warn_if_too_large(settings, config, longest_row)
     advice = partial(fitting.memory_advice, asked, config, longest_row, fitted=settings)
     with explained_out_of_memory(advice), swap_space(settings.engine, settings.run.nvme_path):
-        (_train if settings.trainer["do_train"] else _evaluate)(settings, read_inputs)
-
-
-def _with_flags(argv: list[str], settings: Settings, flags: list[str]) -> Settings:
-    if not flags:
-        return settings
-    logging.disable(logging.WARNING)  # the first resolution has made these notes
-    try:
-        fitted = resolve_settings(fitting.with_flags(argv, flags))
-    finally:
-        logging.disable(logging.NOTSET)
-    origins = fitted.origins | {word.removeprefix("--"): "auto_fit" for word in flags[::2]}
-    return replace(fitted, origins=origins)
+        (_train if settings.trainer.do_train else _evaluate)(settings, read_inputs)
 
 
 def _evaluate(settings: Settings, read_inputs: Callable[[], Inputs]) -> None:
@@ -192,7 +180,7 @@ def _sample(settings: Settings, inputs: Inputs, run: Run, results: Results) -> s
         inputs.tokenizer,
         settings.run.prompt,
         max_new_tokens=settings.run.sample_tokens,
-        seed=settings.trainer["seed"],
+        seed=settings.trainer.seed,
         stop_at_end=False,
         synced=is_sharded,
         fused_kernels=settings.kernels.fused_kernels,
@@ -233,6 +221,6 @@ def _joined(settings: Settings) -> Any:
     return joined(
         settings.device_type,
         use_deepspeed=settings.engine is not None,
-        backend=settings.trainer["ddp_backend"],
-        timeout_seconds=settings.trainer["ddp_timeout"],
+        backend=settings.trainer.ddp_backend,
+        timeout_seconds=settings.trainer.ddp_timeout,
     )

@@ -1,12 +1,12 @@
 """Make DeepSpeed start quickly, with no compiler, and keep off standard output."""
 
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Collection
 from contextlib import redirect_stdout, suppress
-from unittest import mock
+
+from hfgpt2.compat.swapping import variable_set
 
 _FALSE_ALARMS = (
     "before it has started",  # DeepSpeed's schedulers, of a call that their own constructor makes
@@ -16,8 +16,7 @@ _FALSE_ALARMS = (
 
 def prepare_deepspeed(device_type: str) -> None:
     """Call before any other use of DeepSpeed: it picks its accelerator once, at import."""
-    os.environ["DS_ACCELERATOR"] = device_type
-    with redirect_stdout(sys.stderr):
+    with variable_set("DS_ACCELERATOR", device_type), redirect_stdout(sys.stderr):
         import deepspeed
 
     for handler in deepspeed.utils.logger.handlers:
@@ -29,7 +28,7 @@ def prepare_deepspeed(device_type: str) -> None:
     # On CPU this op is compiled at first use, for well over a minute, and leaks shared memory.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # Every engine imports Muon, which we never use, and whose decorators load the whole compiler.
-    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"), suppress(ImportError):
+    with variable_set("TORCHDYNAMO_DISABLE", "1"), suppress(ImportError):
         import deepspeed.runtime.zero.muon.muon_optimizer
 
 

@@ -1,9 +1,8 @@
 """Build a model without its weights, and make fresh ones a block at a time."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -11,13 +10,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations import deepspeed as integration
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
-from hfgpt2.storage.shards import Named
+from hfgpt2.compat.swapping import swapped
+
+_Weights = Iterator[tuple[str, torch.Tensor]]
 
 
-def unsharded() -> AbstractContextManager[Any]:
+def unsharded() -> AbstractContextManager[None]:
     """Hide ZeRO-3 from Transformers. Under it, Transformers maps a whole checkpoint on the first
     rank, rounds it to the engine's type, and draws other initial weights than it does without."""
-    return mock.patch.object(integration, "_hf_deepspeed_config_weak_ref", None)
+    return swapped(integration, "_hf_deepspeed_config_weak_ref", None)
 
 
 def from_own_code(model_class: Any, config: PreTrainedConfig) -> Any:
@@ -42,7 +43,7 @@ def blocks(module: nn.Module) -> list[nn.Module]:
 
 def fresh_weights(
     empty: PreTrainedModel, wanted: Collection[str], random_state: torch.Tensor
-) -> Named:
+) -> _Weights:
     """What the model's own initializer makes of these parameters. It uses up `empty`.
 
     A module may set its children's weights again, as GPT-2 does to scale down its residual
@@ -66,7 +67,7 @@ def fresh_weights(
             owner._init_weights(module)
             random_state = torch.get_rng_state()
 
-    def visit(module: nn.Module, owner: PreTrainedModel) -> Named:
+    def visit(module: nn.Module, owner: PreTrainedModel) -> _Weights:
         if not any(parameter in due for parameter in module.parameters()):
             return
         if isinstance(module, PreTrainedModel):

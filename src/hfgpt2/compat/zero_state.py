@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
+
+from hfgpt2.compat.swapping import swapped
 
 
 def flat_partitions(zero_optimizer: Any) -> list[torch.Tensor]:
@@ -31,7 +32,7 @@ def in_memory(
         if is_on_disk := zero_optimizer._swappable_optimizer_subgroup(index):
             zero_optimizer._optimizer_states_and_gradient_swap_in(index)
         try:
-            with mock.patch.object(zero_optimizer, "swap_optimizer", False):
+            with swapped(zero_optimizer, "swap_optimizer", False):
                 yield [flat], [parameter for parameter in parameters if parameter in group]
         finally:
             if is_on_disk and write:
@@ -71,7 +72,7 @@ def set_master_shard(parameter: Any, value: torch.Tensor, state_key: str | None 
     """DeepSpeed checks the value against the shard's length in memory, which is not its length
     while it is on a disk."""
     assert len(value) == parameter.ds_tensor.ds_numel
-    with mock.patch.object(parameter, "ds_tensor", value):
+    with swapped(parameter, "ds_tensor", value):
         parameter._z3_optimizer.set_local_hp_param(value, parameter, state_key)
 
 

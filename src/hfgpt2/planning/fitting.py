@@ -8,12 +8,10 @@ from typing import Any
 from hfgpt2.parallel.launcher import place
 from hfgpt2.planning import report
 from hfgpt2.planning.cluster import this_cluster
-from hfgpt2.planning.flags import changed_flags, with_flags
+from hfgpt2.planning.flags import changed_flags, changed_values, words_of
 from hfgpt2.planning.search import Plan, alternatives, fastest, leanest, plan_of, remedies
 from hfgpt2.planning.setup import Setup, setup_of
-from hfgpt2.settings.resolve import Settings
-
-__all__ = ["fitted_flags", "memory_advice", "warn_if_too_large", "with_flags"]
+from hfgpt2.settings.resolve import Settings, with_changes
 
 logger = logging.getLogger(__name__)
 
@@ -26,20 +24,31 @@ _BY_HAND = (
 )
 
 
+def fitted_settings(settings: Settings, config: Any, longest_row: int | None = None) -> Settings:
+    """What --auto_fit makes of these settings."""
+    changes = _fitted_values(settings, config, longest_row)
+    return with_changes(settings, changes, "auto_fit") if changes else settings
+
+
 def fitted_flags(settings: Settings, config: Any, longest_row: int | None = None) -> list[str]:
+    """The same, as words for a command line."""
+    return words_of(_fitted_values(settings, config, longest_row))
+
+
+def _fitted_values(settings: Settings, config: Any, longest_row: int | None) -> dict[str, object]:
     """The flags of the fastest settings that fit, or else of those that come nearest. They depend
     only on the settings, the config and the machine's whole memory."""
     if not (setup := _setup(settings, config, longest_row)):
-        if settings.trainer["do_train"]:
+        if settings.trainer.do_train:
             logger.warning("--auto_fit changes nothing: the config does not give the model's size.")
-        return []
+        return {}
     plans = alternatives(setup)
     if not setup.shape.is_known:
         logger.warning("--auto_fit: %s", report.rough_note(setup))
         if plans[0].fits:
-            return []
+            return {}
     chosen = fastest(plans) or leanest(plans)
-    flags = changed_flags(settings, setup, chosen.setup)
+    flags = changed_values(settings, setup, chosen.setup)
     logger.info(
         "--auto_fit %s: about %s a device.",
         f"chose {report.describe(chosen.setup)}" if flags else "keeps these settings",
@@ -64,7 +73,7 @@ def memory_advice(
     settings: Settings, config: Any, longest_row: int | None = None, fitted: Settings | None = None
 ) -> str:
     """What to add to the command that gave `settings`, which --auto_fit made into `fitted`."""
-    if not settings.trainer["do_train"]:
+    if not settings.trainer.do_train:
         return "Lower --per_device_eval_batch_size or --block_size."
     if not (setup := _setup(settings, config, longest_row)):
         return _BY_HAND
@@ -89,7 +98,7 @@ def memory_advice(
 
 def _setup(settings: Settings, config: Any, longest_row: int | None) -> Setup | None:
     """A classifier's rows are padded only to each other, and are often far shorter than a block."""
-    if not settings.trainer["do_train"]:
+    if not settings.trainer.do_train:
         return None
     here = place()
     cluster = this_cluster(settings.device_type, here.local_size, here.world_size)

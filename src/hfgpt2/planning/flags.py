@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,17 @@ def changed_flags(
     settings: Settings, given: Setup, chosen: Setup, json_file: str | None = None
 ) -> list[str]:
     """What to add to the command line that gave these settings."""
-    values: dict[str, Any] = {}
+    return words_of(changed_values(settings, given, chosen, json_file))
+
+
+def words_of(values: Mapping[str, object]) -> list[str]:
+    return [word for name, value in values.items() for word in (f"--{name}", str(value))]
+
+
+def changed_values(
+    settings: Settings, given: Setup, chosen: Setup, json_file: str | None = None
+) -> dict[str, object]:
+    values: dict[str, object] = {}
     if json_file or chosen.sharding != given.sharding:
         values = {"deepspeed": json_file} if json_file else _sharding_flags(settings, chosen)
     has_other_json = bool(values)
@@ -56,10 +66,10 @@ def changed_flags(
     names = {Path(name or "").stem for name in (settings.run.deepspeed, json_file)}
     if has_other_json and "baseline" in names and not settings.run.output_dir:
         values["output_dir"] = settings.output_dir  # the default goes by the JSON's name
-    return [word for name, value in values.items() for word in (f"--{name}", str(value))]
+    return values
 
 
-def _sharding_flags(settings: Settings, chosen: Setup) -> dict[str, str]:
+def _sharding_flags(settings: Settings, chosen: Setup) -> dict[str, object]:
     """A shipped JSON by its name, where that changes nothing else."""
     names = (n for n in SHARDINGS if shipped_json(n)["zero_optimization"] == chosen.sharding)
     name, own = next(names, None), settings.run.deepspeed

@@ -72,8 +72,8 @@ def _new_vocabulary(settings: Settings) -> int | None:
 def planned_steps(settings: Settings, setup: Setup) -> int | None:
     """From the flags, or roughly from the training files' sizes; None where neither tells."""
     trainer, data = settings.trainer, settings.data
-    if trainer["max_steps"] > 0:
-        return trainer["max_steps"]
+    if trainer.max_steps > 0:
+        return trainer.max_steps
     if settings.run.time_budget and "num_train_epochs" not in settings.origins:
         return None
     files = [user_path(name) for name in data.train_file]
@@ -84,4 +84,4 @@ def planned_steps(settings: Settings, setup: Setup) -> int | None:
         blocks.append(tokens / setup.length)
     if not blocks:
         return None
-    return math.ceil(trainer["num_train_epochs"] * math.ceil(min(blocks) / setup.global_batch))
+    return math.ceil(trainer.num_train_epochs * math.ceil(min(blocks) / setup.global_batch))

@@ -12,6 +12,7 @@ from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.hub import HubSettings
 from hfgpt2.settings.run import RunSettings, SaveSettings
 from hfgpt2.settings.task import TaskSettings
+from hfgpt2.settings.trainer import TrainerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -60,12 +61,13 @@ def check_combinations(
     hub: HubSettings,
     origins: Mapping[str, str],
 ) -> None:
-    if not (trainer["do_train"] or trainer["do_eval"]):
+    trainer = TrainerSettings.of(trainer)
+    if not (trainer.do_train or trainer.do_eval):
         raise UserError("--do_train and --do_eval are both false. Turn one on.")
-    if not trainer["do_train"]:
+    if not trainer.do_train:
         return
 
-    if data.streaming and trainer["max_steps"] < 0 and not run.time_budget:
+    if data.streaming and trainer.max_steps < 0 and not run.time_budget:
         raise UserError("--streaming: a stream has no length. Give --max_steps or --time_budget.")
     if data.streaming and "num_train_epochs" in origins:
         logger.warning("--num_train_epochs has no effect: a stream has no epochs.")
@@ -78,14 +80,14 @@ def check_combinations(
     for needs_evaluation, flag in (
         (save.load_best_model_at_end, "--load_best_model_at_end"),
         (save.save_strategy == "best", "--save_strategy best"),
-        (trainer["lr_scheduler_type"] in METRIC_SCHEDULES, "This --lr_scheduler_type"),
+        (trainer.lr_scheduler_type in METRIC_SCHEDULES, "This --lr_scheduler_type"),
     ):
-        if needs_evaluation and trainer["eval_strategy"] == "no":
+        if needs_evaluation and trainer.eval_strategy == "no":
             raise UserError(f"{flag} needs evaluations during training. Give --eval_steps N.")
     for name, strategy, chosen in (
         ("save_steps", "steps", save.save_strategy),
         ("save_minutes", "time", save.save_strategy),
-        ("eval_steps", "steps", trainer["eval_strategy"]),
+        ("eval_steps", "steps", trainer.eval_strategy),
     ):
         if name in origins and chosen != strategy:
             logger.warning("--%s has no effect: the strategy is %s.", name, chosen)
@@ -94,9 +96,10 @@ def check_combinations(
 def check_task(
     task: TaskSettings, data: DataSettings, trainer: Mapping[str, Any], origins: Mapping[str, str]
 ) -> None:
+    trainer = TrainerSettings.of(trainer)
     name, has_labels = task.task, task.task == "classification"
     metric, known = (
-        trainer["metric_for_best_model"],
+        trainer.metric_for_best_model,
         _LABEL_METRICS if has_labels else _TOKEN_METRICS,
     )
     if metric and metric.removeprefix("eval_") not in known:
@@ -119,9 +122,9 @@ def check_task(
         if flag in origins and name != owner:
             # Without the task, the run would quietly learn something else.
             raise UserError(f"--{flag} belongs to --task {owner}. Add that, or leave the flag out.")
-    if task.test_file and not trainer["do_train"]:
+    if task.test_file and not trainer.do_train:
         raise UserError("--test_file is scored after training. Here, give it as --validation_file.")
-    is_grouped = trainer.get("train_sampling_strategy", "random") not in ("random", "sequential")
+    is_grouped = trainer.train_sampling_strategy not in ("random", "sequential")
     if is_grouped and not has_labels:
         logger.warning("--train_sampling_strategy: blocks all have one length, so it is random.")
 
@@ -135,16 +138,16 @@ def _check_hub(hub: HubSettings, origins: Mapping[str, str]) -> None:
         logger.warning("--%s has no effect without --push_to_hub.", name)
 
 
-def _check_libraries(trainer: Mapping[str, Any]) -> None:
+def _check_libraries(trainer: TrainerSettings) -> None:
     """Try now what Trainer would first try after the data is tokenized."""
-    schedule, optimizer = trainer["lr_scheduler_type"], torch.optim.SGD([torch.zeros(1)])
+    schedule, optimizer = trainer.lr_scheduler_type, torch.optim.SGD([torch.zeros(1)])
     try:
-        get_scheduler(schedule, optimizer, 1, 10**9, trainer["lr_scheduler_kwargs"])
+        get_scheduler(schedule, optimizer, 1, 10**9, trainer.lr_scheduler_kwargs)
     except (TypeError, ValueError) as error:
         raise UserError(
             f"--lr_scheduler_type {schedule}: {error}. Correct --lr_scheduler_kwargs."
         ) from None
-    services = trainer["report_to"]
+    services = trainer.report_to
     if named := set(services if isinstance(services, tuple) else ()) - {"none", "all"}:
         from transformers.integrations import get_available_reporting_integrations
 

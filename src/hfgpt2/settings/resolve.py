@@ -3,13 +3,12 @@
 import dataclasses
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments
-
+from hfgpt2.compat.deepspeed_config import JsonSchedule
 from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
 from hfgpt2.parallel.launcher import place
 from hfgpt2.settings import hardware
@@ -19,45 +18,29 @@ from hfgpt2.settings.hub import HubSettings
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.lora import LoraSettings
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.optimizers import OWN_OPTIMIZERS, check_optimizer
+from hfgpt2.settings.optimizers import check_optimizer
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.pipeline import check_pipeline, fit_engine_to_pipeline, replica_count
 from hfgpt2.settings.run import RunSettings, SaveSettings
+from hfgpt2.settings.sharding import Sharding
 from hfgpt2.settings.shipped import shipped
 from hfgpt2.settings.sources import accelerate_launch, spellings
-from hfgpt2.settings.sources.flags import Flag, build_section, flags_of, read_flags
+from hfgpt2.settings.sources.flags import build_section
 from hfgpt2.settings.sources.precedence import SECRETS, Layers
 from hfgpt2.settings.sources.recipe import read_recipe
 from hfgpt2.settings.sources.zero_json import ZeroJson, batch_literals, read_zero_json
 from hfgpt2.settings.task import TaskSettings, task_defaults
+from hfgpt2.settings.train_flags import (
+    TRAINER_HEADING,
+    parse_command_line,
+    train_flags,
+    typed_flags,
+)
+from hfgpt2.settings.trainer import TrainerSettings
 from hfgpt2.settings.zero_engine import check_schedule, engine_config, shards_nothing
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTION = "Fine-tune or pre-train a model. After a crash, run the same command again."
-# With a plainer text where the flag's own is Trainer's.
-_MOST_USED = {
-    "model_name_or_path": "",
-    "train_file": "",
-    "dataset_name": "",
-    "output_dir": "",
-    "deepspeed": "",
-    "recipe": "",
-    "auto_fit": "",
-    "per_device_train_batch_size": "blocks in a micro-batch; lower it if memory runs out",
-    "gradient_accumulation_steps": "micro-batches in a step",
-    "block_size": "",
-    "learning_rate": "at the schedule's peak",
-    "num_train_epochs": "passes over the data",
-    "time_budget": "",
-    "task": "",
-    "push_to_hub": "",
-}
-_SECTIONS = (
-    *(RunSettings, ModelSettings, DataSettings, KernelSettings, SaveSettings, HubSettings),
-    *(TaskSettings, LoraSettings),
-)
-_TRAINER_HEADING = "Trainer"
 _RUN_TYPES = {"baseline": "baseline", "optimized": "zero2"}
 _PLAIN_PIPELINE = '{"zero_optimization": {"stage": 1, "reduce_bucket_size": 10000000}}'
 SAMPLE_ORIGIN = "sample"
@@ -79,21 +62,32 @@ class Settings:
     kernels: KernelSettings
     save: SaveSettings
     hub: HubSettings
-    trainer: dict[str, Any]  # every other TrainingArguments value
+    trainer: TrainerSettings
     origins: dict[str, str]  # where each value that is not a default came from
     output_dir: Path
     device_type: str
     precision: str  # never "auto"
-    engine: dict[str, Any] | None  # DeepSpeed's config
+    engine: dict[str, Any] | None  # DeepSpeed's config, to hand to it; we read `sharding`
     json_adam: str | None
-    json_schedule: dict[str, Any] | None
+    json_schedule: JsonSchedule | None
     task: TaskSettings = dataclasses.field(default_factory=TaskSettings)
     lora: LoraSettings = dataclasses.field(default_factory=LoraSettings)
     skips_engine: bool = False  # ZeRO's step runs on one GPU, without DeepSpeed's engine
+    given: Mapping[str, object] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def sharding(self) -> Sharding | None:
+        return Sharding.of(self.engine["zero_optimization"]) if self.engine else None
 
     @property
     def zero_stage(self) -> int | None:
-        return self.engine["zero_optimization"]["stage"] if self.engine else None
+        return sharding.stage if (sharding := self.sharding) else None
+
+    @property
+    def skips_overflows(self) -> bool:
+        """Whether ZeRO makes no update from a gradient that is not finite."""
+        checks_bf16 = self.engine and self.engine["bf16"].get("check_grad_overflow", True)
+        return bool(self.engine and (checks_bf16 or self.precision != "bf16"))
 
     @property
     def engine_stage(self) -> int | None:
@@ -102,7 +96,7 @@ class Settings:
 
     def by_flag(self) -> dict[str, Any]:
         """Every value but the tokens."""
-        values = dict(self.trainer)
+        values: dict[str, Any] = dict(self.trainer)
         sections = (self.run, self.model, self.data, self.kernels, self.save, self.hub)
         for section in (*sections, self.task, self.lora):
             values |= dataclasses.asdict(section)
@@ -110,25 +104,9 @@ class Settings:
         return {name: value for name, value in values.items() if name not in SECRETS}
 
 
-@cache
-def train_flags() -> dict[str, Flag]:
-    flags = {name: flag for section in _SECTIONS for name, flag in flags_of(section).items()}
-    for name, flag in flags_of(TrainingArguments, _TRAINER_HEADING).items():
-        flags.setdefault(name, flag)
-    changes: dict[str, dict[str, Any]] = {
-        "deepspeed": {"bare": ""},
-        "resume_from_checkpoint": {"bare": "true"},
-        "include_num_input_tokens_seen": {"bare": "all"},
-        "debug": {"many": False},
-        "optim": {"choices": (*flags["optim"].choices, *OWN_OPTIMIZERS)},
-    }
-    for name, change in changes.items():
-        flags[name] = dataclasses.replace(flags[name], **change)
-    for alias, name in spellings.ALIASES.items():
-        flags[alias] = dataclasses.replace(flags[name], name=alias, help=None, heading=None)
-    for name in (*spellings.NO_EFFECT, *spellings.REFUSED):
-        flags[name] = Flag(name, object, bare="true")
-    return flags | spellings.TRANSLATED
+def resolve(given: Mapping[str, object], *, machine: hardware.Machine | None = None) -> Settings:
+    """From flag names and their values, for this launch unless another machine is given."""
+    return _resolved(_expanded(typed_flags(given)), machine)
 
 
 def resolve_settings(
@@ -138,17 +116,29 @@ def resolve_settings(
     machine: hardware.Machine | None = None,
     extra: type | None = None,
 ) -> Settings:
-    """For this launch, unless another machine is given. `extra` is more flags to let pass."""
-    own_flags = flags_of(extra) if extra else {}
-    flags, most_used = own_flags | train_flags(), dict.fromkeys(own_flags, "") | _MOST_USED
+    """From a command line. `extra` is a section of more flags to let pass."""
+    return resolve(parse_command_line(argv, prog, extra), machine=machine)
+
+
+def with_changes(settings: Settings, changes: Mapping[str, object], origin: str) -> Settings:
+    """What this launch would have had with these flags too. Its notes are not made again."""
+    notes = logging.getLogger(__package__)
+    level = notes.level
+    notes.setLevel(logging.ERROR)
+    try:
+        changed = _resolved({**settings.given, **typed_flags(changes)}, None)
+    finally:
+        notes.setLevel(level)
+    return dataclasses.replace(changed, origins=changed.origins | dict.fromkeys(changes, origin))
+
+
+def _resolved(given: dict[str, Any], machine: hardware.Machine | None) -> Settings:
     world_size = machine.world_size if machine else place().world_size
-    if len(argv) == 1 and argv[0].lower().endswith((".json", ".yaml", ".yml")):
-        argv = ["--recipe", *argv]  # the Transformers script takes a lone file of arguments
     layers = Layers()
     values = layers.values
-    layers.fill("flag", _expanded(read_flags(argv, flags, prog, _DESCRIPTION, most_used)))
+    layers.fill("flag", given)
     if "recipe" in values:
-        layers.fill("recipe", _expanded(read_recipe(values["recipe"], flags)))
+        layers.fill("recipe", _expanded(read_recipe(values["recipe"], train_flags())))
     layers.fill(accelerate_launch.ORIGIN, accelerate_launch.accelerate_flags())
     check_ranges(values)
     zero = _fill_from_json(layers, world_size)
@@ -159,12 +149,15 @@ def resolve_settings(
         limits = {name: value for name, value in _SAMPLE_LIMITS.items() if name not in unused}
         layers.fill(SAMPLE_ORIGIN, limits, announce=False)
 
-    trainer = _trainer_values(values)
-    if not trainer["do_train"]:
+    trainer = _trainer_settings(values)
+    if not trainer.do_train:
         zero = _for_evaluation_alone(layers, zero)
-    run, model, data, kernels, save, hub, task, lora = (build_section(s, values) for s in _SECTIONS)
+    run, model = build_section(RunSettings, values), build_section(ModelSettings, values)
+    data, kernels = build_section(DataSettings, values), build_section(KernelSettings, values)
+    save, hub = build_section(SaveSettings, values), build_section(HubSettings, values)
+    task, lora = build_section(TaskSettings, values), build_section(LoraSettings, values)
     own_device_type = hardware.device_type(values.get("use_cpu", False))
-    if not values.get("hardware"):  # a plan for other cards does not need these
+    if machine is None:
         hardware.check_cards(own_device_type, place().local_size)
     device_type = machine.device_type if machine else own_device_type
     ruled_out = {name for name in ("bf16", "fp16") if values.get(name) is False}
@@ -185,8 +178,8 @@ def resolve_settings(
         engine = engine_config(zero, precision, trainer, run.pipeline_stages)
         if run.pipeline_stages > 1:
             fit_engine_to_pipeline(zero.name, engine)
-    if trainer["do_train"]:
-        check_optimizer(trainer["optim"], engine["zero_optimization"]["stage"] if engine else None)
+    if trainer.do_train:
+        check_optimizer(trainer.optim, engine["zero_optimization"]["stage"] if engine else None)
     may_skip_engine = kernels.fused_kernels and not run.keep_deepspeed_engine
     return Settings(
         *(run, model, data, kernels, save, hub),
@@ -203,6 +196,7 @@ def resolve_settings(
         skips_engine=bool(
             engine and may_skip_engine and shards_nothing(engine, device_type, world_size)
         ),
+        given=given,
     )
 
 
@@ -254,11 +248,11 @@ def _for_evaluation_alone(layers: Layers, zero: ZeroJson | None) -> ZeroJson | N
     return None
 
 
-def _trainer_values(values: dict[str, Any]) -> dict[str, Any]:
+def _trainer_settings(values: dict[str, Any]) -> TrainerSettings:
     trainer = {
         name: values.get(name, flag.default)
         for name, flag in train_flags().items()
-        if flag.heading == _TRAINER_HEADING and name not in ("bf16", "fp16")
+        if flag.heading == TRAINER_HEADING and name not in ("bf16", "fp16")
     }
     if "optim" not in values:
         is_fused = build_section(KernelSettings, values).fused_kernels
@@ -274,7 +268,7 @@ def _trainer_values(values: dict[str, Any]) -> dict[str, Any]:
     trainer["do_eval"] = trainer["eval_strategy"] != "no" or values.get(
         "do_eval", not values.get("do_train")
     )
-    return trainer
+    return TrainerSettings.of(trainer)
 
 
 def _unless_flag(
@@ -288,14 +282,14 @@ def _unless_flag(
     return getattr(zero, field)
 
 
-def _checked_schedule(zero: ZeroJson | None, values: dict[str, Any]) -> dict[str, Any] | None:
+def _checked_schedule(zero: ZeroJson | None, values: dict[str, Any]) -> JsonSchedule | None:
     schedule = _unless_flag(zero, "schedule", "scheduler", "lr_scheduler_type", values)
     if zero and schedule:
         check_schedule(zero.name, schedule)
     return schedule
 
 
-def _default_output_dir(values: dict[str, Any], trainer: dict[str, Any]) -> Path:
+def _default_output_dir(values: dict[str, Any], trainer: TrainerSettings) -> Path:
     """Named after the run, so that a second experiment does not meet the first one's folder."""
     model = values.get("model_name_or_path") or values.get("model_type") or "gpt2"
     files = values.get("train_file") or values.get("validation_file") or ("sample",)
@@ -306,6 +300,6 @@ def _default_output_dir(values: dict[str, Any], trainer: dict[str, Any]) -> Path
         parts.append(values["task"])
     if values.get("lora_rank"):
         parts.append("lora")
-    if not trainer["do_train"]:
+    if not trainer.do_train:
         parts.append("eval")
     return Path("output", re.sub(r"[^\w.]+", "-", "-".join(parts)).strip("-."))

@@ -1,52 +1,43 @@
 """Check what is left of a ZeRO JSON, and complete it into DeepSpeed's config."""
 
 import copy
-import inspect
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from hfgpt2.compat.deepspeed_setup import removed_top_level_keys
+from hfgpt2.compat.deepspeed_config import JsonSchedule, json_scheduler, rejection, scheduler_names
 from hfgpt2.errors import UserError
 from hfgpt2.settings.pipeline import stage_in_pipeline
-from hfgpt2.settings.sources.flags import Flag, suggestion
+from hfgpt2.settings.sharding import Sharding
 from hfgpt2.settings.sources.zero_json import ZeroJson
-from hfgpt2.settings.sources.zero_values import update_values
-
-if TYPE_CHECKING:
-    from deepspeed.runtime.fp16.loss_scaler import LossScalerBase
+from hfgpt2.settings.sources.zero_upgrade import MAIN_KEYS, upgrade
 
 logger = logging.getLogger(__name__)
 
-# These change what a step means, so passing them through would train something else.
-_UNSUPPORTED = ("tensor_parallel", "sequence_parallel_size", "torch_autocast")
 # A weight, its gradient and Adam's two moments; the matrices of a block that is computed again.
 _SWAP_BUFFERS = {"offload_optimizer": 4, "offload_param": 8}
-_MAIN_KEYS = (
-    *("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "hfgpt2", "gradient_clipping"),
-    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
-)
 # Our own step honours these, or they change nothing on one device.
 _NEED_NO_ENGINE = (
-    *_MAIN_KEYS,
+    *MAIN_KEYS,
     *("zero_force_ds_cpu_optimizer", "zero_allow_untested_optimizer", "steps_per_print"),
 )
 
 
 def engine_config(
-    zero: ZeroJson, precision: str, trainer: Mapping[str, Any], pipeline_stages: int = 1
+    zero: ZeroJson, precision: str, trainer: Mapping[str, object], pipeline_stages: int = 1
 ) -> dict[str, Any]:
     """The config but for its batch sizes, which a resumed run may still change."""
     config = copy.deepcopy(zero.engine)
-    _drop_dead_keys(zero.name, config)
+    upgrade(zero.name, config)
     for name in ("bf16", "fp16"):
         config[name]["enabled"] = precision == name
     # Offload otherwise swaps in an Adam that needs a compiler, and forgets our betas and epsilon.
     config["zero_force_ds_cpu_optimizer"] = False
     config["gradient_clipping"] = trainer["max_grad_norm"]
-    _validate(zero.name, config)
+    if reason := rejection(config):
+        raise UserError(f"{zero.name}: {reason}")
 
     sharding = config["zero_optimization"]
     sharding["stage"] = int(sharding.get("stage", 0))
@@ -68,10 +59,10 @@ def engine_config(
 
 def shards_nothing(config: Mapping[str, Any], device_type: str, world_size: int) -> bool:
     """Whether this is stage 1 or 2 on one GPU, with no offload and nothing else of the engine's."""
-    sharding = config["zero_optimization"]
-    if device_type != "cuda" or world_size > 1 or sharding["stage"] not in (1, 2):
+    sharding = Sharding.of(config["zero_optimization"])
+    if device_type != "cuda" or world_size > 1:
         return False
-    if (sharding.get("offload_optimizer") or {}).get("device", "none") != "none":
+    if sharding.stage not in (1, 2) or sharding.offload_optimizer:
         return False
     wanted = [
         key
@@ -91,16 +82,6 @@ def shards_nothing(config: Mapping[str, Any], device_type: str, world_size: int)
             ", ".join(wanted),
         )
     return not wanted
-
-
-def loss_scaler(config: Mapping[str, Any]) -> "LossScalerBase":
-    """The one that the engine would make for fp16."""
-    from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
-    from deepspeed.runtime.precision_config import DeepSpeedFP16Config
-
-    fp16 = DeepSpeedFP16Config(**config["fp16"])
-    is_dynamic = fp16.loss_scale == 0
-    return CreateLossScaler(torch.half, fp16.loss_scale, is_dynamic, fp16.dynamic_loss_scale_args())
 
 
 def _check_nvme(name: str, key: str, sharding: dict[str, Any]) -> None:
@@ -125,121 +106,13 @@ def _check_nvme(name: str, key: str, sharding: dict[str, Any]) -> None:
                 logger.warning('%s: stage3_%s is 0 with offload_param to "nvme".', name, option)
 
 
-def json_scheduler(
-    schedule: Mapping[str, Any], optimizer: Any, peak_rate: float, warmup: int, total: int
-) -> Any:
-    """DeepSpeed's own scheduler class, so that a JSON's curve is exactly the one it always was."""
-    from deepspeed.runtime import lr_schedules
-
-    scheduler_class = getattr(lr_schedules, schedule["type"])
-    from_flags = {
-        "warmup_max_lr": peak_rate,
-        "warmup_num_steps": max(1, warmup),
-        "total_num_steps": total,
-    }
-    accepted = inspect.signature(scheduler_class).parameters
-    filled = {key: value for key, value in from_flags.items() if key in accepted}
-    return scheduler_class(optimizer, **schedule["params"], **filled)
-
-
-def check_schedule(name: str, schedule: Mapping[str, Any]) -> None:
-    from deepspeed.runtime.lr_schedules import VALID_LR_SCHEDULES
-
-    if schedule["type"] not in VALID_LR_SCHEDULES:
+def check_schedule(name: str, schedule: JsonSchedule) -> None:
+    if schedule["type"] not in scheduler_names():
         raise UserError(
             f"{name}: unknown scheduler {schedule['type']}. "
-            f"Use one of {', '.join(VALID_LR_SCHEDULES)}."
+            f"Use one of {', '.join(scheduler_names())}."
         )
     try:
         json_scheduler(schedule, torch.optim.AdamW([torch.zeros(1)]), 1e-3, 1, 2)
     except (TypeError, ValueError) as error:
         raise UserError(f"{name}: scheduler: {error}. Correct its params.") from None
-
-
-def _drop_dead_keys(name: str, config: dict[str, Any]) -> None:
-    from deepspeed.comm.config import CommsLoggerConfig
-    from deepspeed.monitor.config import CSVConfig, TensorBoardConfig, WandbConfig
-    from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
-    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
-    from deepspeed.runtime.zero.offload_config import (
-        DeepSpeedZeroOffloadOptimizerConfig,
-        DeepSpeedZeroOffloadParamConfig,
-    )
-
-    def prune(block: Any, model: Any, path: str) -> None:
-        known = {*model.model_fields, *(f.alias for f in model.model_fields.values() if f.alias)}
-        for key in sorted(block.keys() - known) if isinstance(block, dict) else ():
-            del block[key]
-            logger.warning(
-                "%s: dropped %s.%s, which DeepSpeed does not have.%s",
-                *(name, path, key, suggestion(key, known)),
-            )
-        if isinstance(block, dict):
-            update_values(name, block, model, path)
-
-    for key in list(config):
-        if key in _UNSUPPORTED and config[key]:
-            raise UserError(f'{name}: "{key}" is not supported. Remove it.')
-        if key in removed_top_level_keys():
-            del config[key]
-            logger.warning("%s: dropped %s, which DeepSpeed has removed.", name, key)
-        elif key == "activation_checkpointing":
-            del config[key]
-            logger.warning("%s: dropped %s, which Transformers models ignore.", name, key)
-        elif key not in _MAIN_KEYS and (hint := suggestion(key.lower(), _MAIN_KEYS, cutoff=0.87)):
-            raise UserError(f'{name}: DeepSpeed would ignore "{key}".{hint}')
-
-    sharding = config.setdefault("zero_optimization", {})
-    if isinstance(sharding, bool):
-        config["zero_optimization"] = sharding = {"stage": int(sharding)}
-    if not isinstance(sharding, dict):
-        raise UserError(f'{name}: "zero_optimization" must be an object, as in {{"stage": 2}}.')
-    if sharding.get("stage") == "auto":
-        raise UserError(f'{name}: "stage" cannot be "auto". Give 0, 1, 2 or 3.')
-    _rename_old_offload_keys(sharding)
-    prune(config["fp16"], DeepSpeedFP16Config, "fp16")
-    prune(config["bf16"], DeepSpeedBF16Config, "bf16")
-    prune(sharding, DeepSpeedZeroConfig, "zero_optimization")
-    prune(sharding.get("offload_param"), DeepSpeedZeroOffloadParamConfig, "offload_param")
-    prune(
-        sharding.get("offload_optimizer"), DeepSpeedZeroOffloadOptimizerConfig, "offload_optimizer"
-    )
-    for key, model in {
-        "tensorboard": TensorBoardConfig,
-        "wandb": WandbConfig,
-        "csv_monitor": CSVConfig,
-        "comms_logger": CommsLoggerConfig,
-    }.items():
-        prune(config.get(key), model, key)
-
-
-def _rename_old_offload_keys(sharding: dict[str, Any]) -> None:
-    def is_on(key: str) -> bool:
-        value = sharding.pop(key, None) or False
-        return value == "auto" or Flag(key, bool).convert(value, "zero_optimization")
-
-    if "stage3_gather_16bit_weights_on_model_save" in sharding:  # DeepSpeed takes only one name
-        sharding.pop("stage3_gather_fp16_weights_on_model_save", None)
-    pinned = is_on("cpu_offload_use_pin_memory")
-    for old, new in (
-        ("cpu_offload", "offload_optimizer"),
-        ("cpu_offload_param", "offload_param"),
-        ("cpu_offload_params", "offload_param"),
-    ):
-        if is_on(old):
-            sharding.setdefault(new, {"device": "cpu", "pin_memory": pinned})
-
-
-def _validate(name: str, config: dict[str, Any]) -> None:
-    from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
-    from pydantic import ValidationError
-
-    try:
-        # DeepSpeed's own blocks skip "auto", which Trainer fills in later.
-        DeepSpeedConfig(copy.deepcopy(config) | {"train_micro_batch_size_per_gpu": 1})
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        raise UserError(f"{name}: {key}: {first['msg']}. Correct it.") from None
-    except (DeepSpeedConfigError, AssertionError, TypeError, ValueError) as error:
-        raise UserError(f"{name}: DeepSpeed rejects it: {error}") from None

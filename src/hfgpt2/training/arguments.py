@@ -38,7 +38,7 @@ def training_arguments(settings: Settings, split: Split, steps: int | None) -> T
         logger.warning("--tf32 has no effect on the CPU.")
     if not on_cpu and place().world_size == 1 and torch.cuda.device_count() > 1:
         logger.warning("training on one GPU. Start with `deepspeed` or `torchrun` to use them all.")
-    if settings.trainer["do_train"]:
+    if settings.trainer.do_train:
         hardware.note_faster_precision(settings.precision, settings.device_type)
     if "logging_steps" not in settings.origins:
         # Trainer's 500 would leave a short run with no log and an empty chart.

@@ -39,9 +39,9 @@ def evaluate_only(settings: Settings, inputs: Inputs, ranks: Ranks) -> Results:
         model,
         make_task(settings, inputs, kernels),
         inputs.corpus.validation,
-        settings.trainer["per_device_eval_batch_size"],
+        settings.trainer.per_device_eval_batch_size,
         ranks,
-        show_progress=not settings.trainer["disable_tqdm"],
+        show_progress=not settings.trainer.disable_tqdm,
     )
     return evaluation_results(metrics) | {"peak_memory_bytes": peak_memory_bytes(ranks)}
 

@@ -62,8 +62,8 @@ def load_inputs(settings: Settings, described: Described | None = None) -> Input
         max_positions=positions,
         vocab_size=config.vocab_size,
         seed=_data_seed(settings),
-        need_train=settings.trainer["do_train"],
-        need_validation=settings.trainer["do_eval"],
+        need_train=settings.trainer.do_train,
+        need_validation=settings.trainer.do_eval,
         cache_dir=model.cache_dir,
         token=model.token,
         reserved_tokens=FRAME_TOKENS if masker else 0,
@@ -80,7 +80,7 @@ def _labelled_corpus(
     """The labels and the form of the rows go into the config and the tokenizer."""
     model, trainer = settings.model, settings.trainer
     known = [] if model.from_scratch else labels_of(stored_config(model))
-    if not (known or trainer["do_train"]):
+    if not (known or trainer.do_train):
         raise UserError(
             f"--model_name_or_path {model.base_model}: this is no classifier yet, so there is "
             "nothing to evaluate. Add --do_train, or name a trained one."
@@ -89,16 +89,16 @@ def _labelled_corpus(
     block_size = checked_block_size(asked, usable_positions(config))
     data = read_labelled(
         *(settings.data, settings.task, known),
-        need_train=trainer["do_train"],
-        need_validation=trainer["do_eval"],
+        need_train=trainer.do_train,
+        need_validation=trainer.do_eval,
         cache_dir=model.cache_dir,
         token=model.token,
     )
-    if not trainer["do_train"]:
+    if not trainer.do_train:
         require_same_form(config, data.has_pairs, "--validation_file")
     set_labels(config, data.labels)
     fit_for_rows(tokenizer, config, has_pairs=data.has_pairs, block_size=block_size)
-    grouped = trainer["train_sampling_strategy"] not in ("random", "sequential")
+    grouped = trainer.train_sampling_strategy not in ("random", "sequential")
     corpus = labelled_corpus(data, tokenizer, config, block_size, grouped=grouped)
     if corpus.train:
         show_example(corpus.first_example, data.parts["train"][0].label)
@@ -108,7 +108,7 @@ def _labelled_corpus(
 def asked_split(settings: Settings, world_size: int) -> Split:
     trainer = settings.trainer
     return Split(
-        trainer["per_device_train_batch_size"], trainer["gradient_accumulation_steps"], world_size
+        trainer.per_device_train_batch_size, trainer.gradient_accumulation_steps, world_size
     )
 
 
@@ -119,8 +119,8 @@ def batch_plan(settings: Settings, split: Split, rank: int) -> BatchPlan:
         accumulation=split.accumulation,
         rank=rank,
         world_size=split.world_size,
-        shuffle=settings.trainer["train_sampling_strategy"] != "sequential",
-        drop_last=settings.trainer["dataloader_drop_last"],
+        shuffle=settings.trainer.train_sampling_strategy != "sequential",
+        drop_last=settings.trainer.dataloader_drop_last,
     )
 
 
@@ -129,13 +129,13 @@ def step_limit(settings: Settings, corpus: Corpus, split: Split) -> int | None:
     trainer = settings.trainer
     assert corpus.train is not None
     per_epoch = corpus.train.steps_per_epoch(batch_plan(settings, split, rank=0))
-    if trainer["max_steps"] > 0:
-        return trainer["max_steps"]
+    if trainer.max_steps > 0:
+        return trainer.max_steps
     if not per_epoch or (settings.run.time_budget and "num_train_epochs" not in settings.origins):
         return None
-    return math.ceil(trainer["num_train_epochs"] * per_epoch)
+    return math.ceil(trainer.num_train_epochs * per_epoch)
 
 
 def _data_seed(settings: Settings) -> int:
-    seed = settings.trainer["data_seed"]
-    return settings.trainer["seed"] if seed is None else seed
+    seed = settings.trainer.data_seed
+    return settings.trainer.seed if seed is None else seed

@@ -41,7 +41,7 @@ def checked_kernels(
             if earlier.usable_on(**where):
                 return earlier
             logger.warning("the run's kernels do not work on this machine: choosing again.")
-        needs_logits = settings.trainer["label_smoothing_factor"] > 0
+        needs_logits = settings.trainer.label_smoothing_factor > 0
         if needs_logits and settings.kernels.fused_kernels:
             logger.warning("--label_smoothing_factor needs full logits: using the stock loss.")
         return choose_kernels(
@@ -110,8 +110,8 @@ def fast_model(
     settings: Settings, inputs: Inputs, kernels: KernelChoice, checkpoint: Path | None = None
 ) -> PreTrainedModel:
     source = settings.model
-    set_seed(settings.trainer["seed"])
-    if settings.lora.lora_rank and settings.trainer["do_train"]:
+    set_seed(settings.trainer.seed)
+    if settings.lora.lora_rank and settings.trainer.do_train:
         dtype = DTYPES[settings.precision]
         model = load_with_adapter(source, settings.lora, inputs.config, dtype, checkpoint)
     else:

@@ -108,7 +108,7 @@ class Run(TrainerCallback):
             inputs=inputs,
             model=self.model,
             shapes=self.stepper.trained_shapes,
-            optim=settings.trainer["optim"],
+            optim=settings.trainer.optim,
             ranks=ranks,
             damaged=start.damaged,
             on_checkpoint=on_checkpoint,
@@ -167,9 +167,9 @@ class Run(TrainerCallback):
         self.cadence.fit(trainer.args, trainer.state, state.planned_steps)
         trainer.state.epoch = self.cadence.epoch()
 
-        if state.evaluation_due and self.settings.trainer["do_eval"]:
+        if state.evaluation_due and self.settings.trainer.do_eval:
             self._catch_up_evaluation()
-        elif not state.step and self.settings.trainer["do_eval"]:
+        elif not state.step and self.settings.trainer.do_eval:
             trainer.evaluate()
             state.first_evaluation = state.last_evaluation
         is_spent = self.budget and self.ranks.on_first(self.budget.seconds_left) <= 0
@@ -254,7 +254,7 @@ class Run(TrainerCallback):
 
     @property
     def _follows_metric(self) -> bool:
-        return self.settings.trainer["lr_scheduler_type"] in METRIC_SCHEDULES
+        return self.settings.trainer.lr_scheduler_type in METRIC_SCHEDULES
 
     def _restore(self, checkpoint: Path) -> None:
         trainer, state = self.trainer, self.state
@@ -316,7 +316,7 @@ class Run(TrainerCallback):
         state, trainer, save = self.state, self.trainer, self.settings.save
         divergence.check_run(state, self.settings.precision)
         is_evaluated = (state.last_evaluation or {}).get("step") == state.step
-        if self.settings.trainer["do_eval"] and not is_evaluated:
+        if self.settings.trainer.do_eval and not is_evaluated:
             trainer.evaluate()
         if save.save_strategy != "no" and self.saver.last_step != state.step:
             try:
@@ -324,7 +324,7 @@ class Run(TrainerCallback):
             except WriteFailed:
                 logger.warning("no room for a last checkpoint: saving the model alone.")
 
-        final = state.last_evaluation if self.settings.trainer["do_eval"] else None
+        final = state.last_evaluation if self.settings.trainer.do_eval else None
         if save.load_best_model_at_end and state.best_step:
             final = state.best_evaluation
             self._name_best()
@@ -366,7 +366,7 @@ class Run(TrainerCallback):
     def _closing_seconds(self) -> float:
         """Twice the evaluation and the save, since a periodic one may fall just before the end."""
         evaluating = (self.state.last_evaluation or {}).get("eval_runtime", 0.0)
-        periodic = self.settings.trainer["eval_strategy"] != "no"
+        periodic = self.settings.trainer.eval_strategy != "no"
         hub = self.settings.hub
         uploaded = self.saver.model_bytes
         if hub.hub_strategy != "end":

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainingArguments, get_scheduler
 
-from hfgpt2.settings.zero_engine import json_scheduler
+from hfgpt2.compat.deepspeed_config import JsonSchedule, json_scheduler
 
 
 def scheduler_at(
@@ -13,7 +13,7 @@ def scheduler_at(
     planned_steps: int,
     optimizer: Any,
     args: TrainingArguments,
-    json_schedule: dict[str, Any] | None,
+    json_schedule: JsonSchedule | None,
 ) -> Any:
     """A new scheduler, moved straight to its place. A longer or refitted run needs no more."""
     for group in optimizer.param_groups:

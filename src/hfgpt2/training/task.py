@@ -110,7 +110,7 @@ class Classification:
 
 
 def make_task(settings: Settings, inputs: Inputs, kernels: KernelChoice) -> Task:
-    smoothing = settings.trainer["label_smoothing_factor"]
+    smoothing = settings.trainer.label_smoothing_factor
     if settings.task.task == "classification":
         return Classification(labels_of(inputs.config), smoothing)
     if settings.task.task == "mlm":

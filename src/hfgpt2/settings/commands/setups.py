@@ -18,12 +18,7 @@ _CADENCE = (
     *("eval_strategy", "eval_steps", "eval_delay"),
     *("save_strategy", "save_steps", "save_minutes"),
 )
-_STOCK = {
-    "checkpointing": "off",
-    "fused_kernels": False,
-    "torch_compile": False,
-    "cuda_graphs": False,
-}
+_STOCK = {"checkpointing": "off", "fused_kernels": False, "torch_compile": False}
 
 
 def setup_flags(settings: Settings, folder: Path) -> dict[str, list[str]]:
@@ -31,18 +26,20 @@ def setup_flags(settings: Settings, folder: Path) -> dict[str, list[str]]:
     _refuse_what_cannot_be_compared(settings)
     shared = _shared_values(settings)
     # Stock Trainer fuses AdamW by default, so the stock set-up does too.
-    optimizer = {} if settings.json_adam == "adam" else {"optim": settings.trainer["optim"]}
+    optimizer = {} if settings.json_adam == "adam" else {"optim": settings.trainer.optim}
     baseline = {"deepspeed": _baseline_json(settings), "attention": "eager", "precision": "fp32"}
+    # Without fused kernels, graphs are used only where they are asked for.
+    stock = shared | _STOCK | ({"cuda_graphs": False} if settings.kernels.cuda_graphs else {})
     setups = {
         "optimized": shared,
-        "stock": shared | _STOCK | optimizer | {"attention": "sdpa"},
-        "baseline": shared | _STOCK | baseline,
+        "stock": stock | optimizer | {"attention": "sdpa"},
+        "baseline": stock | baseline,
     }
     return {name: _words(values | {"output_dir": folder / name}) for name, values in setups.items()}
 
 
 def _refuse_what_cannot_be_compared(settings: Settings) -> None:
-    if not settings.trainer["do_train"]:
+    if not settings.trainer.do_train:
         raise UserError("--do_eval alone trains nothing to compare. Add --do_train.")
     for name in (*settings.data.train_file, *settings.data.validation_file):
         if name == "-" or Path(name).is_fifo():
@@ -68,7 +65,7 @@ def _shared_values(settings: Settings) -> dict[str, Any]:
         )
     cadence: dict[str, Any] = {"logging_strategy": "epoch", "eval_strategy": "epoch"}
     if settings.data.streaming:  # a stream has no epochs, so the whole run counts as one
-        steps = settings.trainer["max_steps"]
+        steps = settings.trainer.max_steps
         cadence = {"logging_steps": steps, "eval_steps": steps}
     given = {
         name: value

@@ -7,6 +7,8 @@ import enum
 import json
 import logging
 import math
+import numbers
+import os
 import sys
 import textwrap
 import types
@@ -14,13 +16,18 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 from hfgpt2.errors import UserError
 from hfgpt2.settings.limits import check_nesting, too_deep
 from hfgpt2.settings.sources.precedence import SECRETS, show
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
 logger = logging.getLogger(__name__)
+
+Section = TypeVar("Section", bound="DataclassInstance")
 
 _TRUTH = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True) | dict.fromkeys(
     ["false", "f", "no", "n", "off", "0"], False
@@ -90,6 +97,38 @@ def _typed(kind: type, value: Any) -> Any:
     if not math.isfinite(number) or (kind is int and not number.is_integer()):
         raise ValueError
     return kind(number)
+
+
+def typed_values(given: Mapping[str, object], flags: Mapping[str, Flag]) -> dict[str, Any]:
+    """From flag names and Python values, or their text. None leaves a flag unset."""
+    values = {}
+    for name, value in given.items():
+        if name not in flags:
+            raise UserError(f"unknown flag --{name}.{suggestion(name.lower(), flags, '--')}")
+        flag = flags[name]
+        if value is None or (name in SECRETS and value is True):  # True asks for the user's login
+            continue
+        if flag.many and isinstance(value, list | tuple):
+            values[name] = flag.convert([_plain(flag, item) for item in value])
+        else:
+            values[name] = flag.convert(_plain(flag, value))
+    return values
+
+
+def _plain(flag: Flag, value: object) -> object:
+    """As a recipe would hold it. Any object has a `str`, which must not pass for a name."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, bool):
+        fits = flag.bare is not None
+    else:
+        fits = flag.kind in (bool, dict) or isinstance(value, str | numbers.Real)
+    if not (fits or flag.kind is object):
+        expected = "text" if flag.kind is str else _EXPECTED[flag.kind]
+        raise UserError(f"--{flag.name}: expected {expected}, got a {type(value).__name__}.")
+    return value
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "", cutoff: float = 0.6) -> str:
@@ -257,7 +296,7 @@ def _help(flag: Flag) -> str:
     return (flag.help + shown).replace("%", "%%")
 
 
-def build_section(section: type, values: Mapping[str, Any]) -> Any:
+def build_section(section: type[Section], values: Mapping[str, object]) -> Section:
     names = (field.name for field in dataclasses.fields(section))
     return section(**{name: values[name] for name in names if name in values})
 

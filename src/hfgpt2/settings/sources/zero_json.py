@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hfgpt2.compat.deepspeed_config import JsonSchedule
 from hfgpt2.errors import UserError
 from hfgpt2.settings import limits
 from hfgpt2.settings.shipped import read_named_file
@@ -34,7 +35,7 @@ class ZeroJson:
     literals: dict[str, Any]  # by flag name
     global_batch: int | None
     adam: str | None  # "adamw" or "adam", if the JSON names the optimizer
-    schedule: dict[str, Any] | None  # its scheduler's type, and the parameters that are not flags
+    schedule: JsonSchedule | None
     engine: dict[str, Any]  # the rest, for DeepSpeed itself
 
 
@@ -189,12 +190,12 @@ def _take_optimizer(name: str, block: dict[str, Any], literals: dict[str, Any]) 
 
 def _take_scheduler(
     name: str, block: dict[str, Any], literals: dict[str, Any]
-) -> dict[str, Any] | None:
+) -> JsonSchedule | None:
     if not block:
         return None
     params = _block(name, block, "params")
     _take(params, SCHEDULE_FLAGS, literals)
     return {
-        "type": block.get("type"),
+        "type": str(block.get("type")),
         "params": {key: value for key, value in params.items() if value != "auto"},
     }

@@ -20,7 +20,7 @@ def own_optimizer(
     settings: Settings, args: TrainingArguments
 ) -> tuple[type[torch.optim.Optimizer], dict[str, Any]] | None:
     """The class and its options, or None where Trainer makes the optimizer."""
-    name = settings.trainer["optim"]
+    name = settings.trainer.optim
     if name not in _CLASSES:
         return None
     for flag in _UNUSED_FLAGS:

@@ -105,7 +105,7 @@ class StagedStepper(Stepper):
         source = settings.model
         if checkpoint:
             source = replace(source, model_name_or_path=str(checkpoint), config_name=None)
-        set_seed(settings.trainer["seed"])
+        set_seed(settings.trainer.seed)
         super().__init__(StagedModel(source, inputs, kernels, ranks), settings)
         self._ranks = ranks
 

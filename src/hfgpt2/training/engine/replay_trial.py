@@ -38,14 +38,13 @@ _PROBE_ELEMENTS = 2**23
 
 def obstacle(settings: Settings, kernels: KernelChoice) -> str | None:
     """Why this run cannot replay graphs on any card."""
-    sharding = settings.engine["zero_optimization"] if settings.engine else {}
-    offload = (sharding.get("offload_optimizer") or {}).get("device", "none")
-    optim = settings.trainer["optim"]
+    offload = settings.sharding and settings.sharding.offload_optimizer
+    optim = settings.trainer.optim
     reasons = {
         "it needs a GPU": settings.device_type != "cuda",
         "it needs the fast path of GPT-2 or GPT-Neo": kernels.stock,
         "ZeRO-3 moves the weights": settings.zero_stage == 3,
-        "offload leaves no room for it": offload != "none",
+        "offload leaves no room for it": bool(offload),
         "a pipeline has a schedule of its own": settings.run.pipeline_stages > 1,
         "full checkpointing rewinds the random generator": kernels.checkpointing == "full",
         f"{optim} updates during the backward pass": "lomo" in optim or "layerwise" in optim,
@@ -143,10 +142,9 @@ class ReplayTrial:
     def _require_room(self, replay: Replay) -> None:
         free, _ = torch.cuda.mem_get_info()
         to_come = _BYTES_TO_COME_FOR_A_WEIGHT * replay.flat.numel()
-        if self.settings.engine and self.settings.engine_stage:
-            bucket = self.settings.engine["zero_optimization"].get("reduce_bucket_size")
-            elements = bucket if isinstance(bucket, int | float) else _DEEPSPEED_BUCKET
-            to_come += int(2 * elements * replay.flat.element_size())
+        if self.settings.sharding and self.settings.engine_stage:
+            elements = self.settings.sharding.reduce_bucket_size or _DEEPSPEED_BUCKET
+            to_come += 2 * elements * replay.flat.element_size()
         if free < to_come:
             raise trial.Rejected("it would leave the optimizer too little memory")
 

@@ -33,7 +33,7 @@ class Stepper:
         is_rounded = bool(self._stage) and settings.precision != "fp32"
         self._exact = UnroundedWeights(model, DTYPES[settings.precision]) if is_rounded else None
         self._is_scaled = settings.precision == "fp16"
-        self._max_norm = settings.trainer["max_grad_norm"]
+        self._max_norm = settings.trainer.max_grad_norm
         self._scale_before: Tensor | float = 1.0
         self.unreported_grad_norm: Tensor | None = None
 

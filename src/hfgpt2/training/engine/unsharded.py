@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 
+from hfgpt2.compat.deepspeed_config import loss_scaler
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.resolve import Settings
-from hfgpt2.settings.zero_engine import loss_scaler
 from hfgpt2.training.engine.loss_scale import LateScale
 from hfgpt2.training.engine.step import Stepper
 from hfgpt2.training.engine.tensors import WholeTensors
@@ -58,8 +58,7 @@ class UnshardedStepper(Stepper):
                 self._pairs.append(_Pair(weight, master))
         model.to(device)
         self._overflowed: Tensor | bool = False
-        checks_bf16 = settings.engine["bf16"].get("check_grad_overflow", True)
-        self._skips_overflows = checks_bf16 or settings.precision != "bf16"
+        self._skips_overflows = settings.skips_overflows
         if self._is_scaled:
             self.scale = LateScale(loss_scaler(settings.engine), device)
 
