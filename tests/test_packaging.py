@@ -21,6 +21,7 @@ def test_the_wheel_trains_outside_the_checkout(model_dir, text_file, tmp_path):
         archive.extractall(tmp_path / "site")
     assert (tmp_path / "site/hfgpt2/shipped/recipes/openwebtext.yaml").exists()
     assert (tmp_path / "site/hfgpt2/shipped/model_configs/gpt2.json").exists()
+    assert (tmp_path / "site/hfgpt2/shipped/chat_templates/plain.jinja").exists()
     assert (tmp_path / "site/hfgpt2/kernels/native/attention.c").exists()
     # A mark that only the installed copy has.
     shipped = tmp_path / "site/hfgpt2/shipped/ds_configs/zero2.json"

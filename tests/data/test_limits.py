@@ -94,13 +94,13 @@ def test_a_late_stray_quotation_mark_does_not_end_a_stream(monkeypatch, caplog):
 @pytest.fixture
 def longest(monkeypatch):
     """The most characters that a tokenizer was given at once."""
-    sizes, real = [0], Encoder._reference_batch
+    sizes, real = [0], Encoder.reference_batch
 
     def measured(self, texts):
         sizes.append(sum(map(len, texts)))
         return real(self, texts)
 
-    monkeypatch.setattr(Encoder, "_reference_batch", measured)
+    monkeypatch.setattr(Encoder, "reference_batch", measured)
     monkeypatch.setattr("hfgpt2.data.read.long_texts._SHORT_CHARACTERS", 1000)
     monkeypatch.setattr(documents, "PIECE_CHARACTERS", 1000)
     return lambda: max(sizes)

@@ -14,6 +14,7 @@ _PATTERNS = {
     "deepspeed": "ds_configs/*.json",
     "recipe": "recipes/*.yaml",
     "config_name": "model_configs/*.json",
+    "chat_template": "chat_templates/*.jinja",
 }
 
 

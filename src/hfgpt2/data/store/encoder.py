@@ -119,9 +119,9 @@ class Encoder:
         return self._fast is not None and self._fast.always_parts(pair)
 
     def reference(self, text: str) -> list[int]:
-        return self._reference_batch([text])[0]
+        return self.reference_batch([text])[0]
 
-    def _reference_batch(self, texts: list[str]) -> list[list[int]]:
+    def reference_batch(self, texts: list[str]) -> list[list[int]]:
         if self._backend is None:
             return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -139,7 +139,7 @@ class Encoder:
             if (fast_ids := self._fast.encode(text)) is not None:
                 return fast_ids.astype(self.dtype)
         ids: list[Any] = []
-        for piece, own in zip(pieces, self._reference_batch([p.text for p in pieces]), strict=True):
+        for piece, own in zip(pieces, self.reference_batch([p.text for p in pieces]), strict=True):
             ids += self.begin_ids * piece.starts + own[piece.skip :] + [self.end_id] * piece.ends
         return np.array(ids, self.dtype)
 
