@@ -40,6 +40,13 @@ def test_a_path_that_is_not_utf8_is_refused_before_training(model_dir, text_file
     assert "step 1" not in done.stderr
 
 
+@pytest.mark.parametrize("flag", ["--prompt", "--add_tokens"])
+def test_so_is_text_that_is_not_utf8(model_dir, text_file, tmp_path, flag):
+    launch.run(*runs.flags(model_dir, text_file, tmp_path, flag, LATIN_1)).refused(
+        flag, "not UTF-8"
+    )
+
+
 @pytest.mark.slow
 def test_a_data_file_may_have_any_name(model_dir, text_file, tmp_path):
     text = shutil.copy(text_file, tmp_path / f"{LATIN_1}.txt")

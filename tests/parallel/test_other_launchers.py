@@ -4,18 +4,21 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from functools import partial
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from hfgpt2.errors import UserError
 from hfgpt2.parallel.launcher import Place, place
 from hfgpt2.parallel.rendezvous import first_slurm_host, group_environment
+from hfgpt2.settings import hardware
 from hfgpt2.settings.resolve import resolve_settings
 from hfgpt2.storage.shards import ShardReader
-from tests.support import faults, launch, runs
+from tests.support import faults, launch, runs, tiny
 
 HALF = ("--per_device_train_batch_size", runs.GLOBAL_BATCH // 2)
 BATCH_SCRIPT = {"SLURM_NTASKS": "20", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -27,6 +30,7 @@ SRUN = BATCH_SCRIPT | {
     "SLURM_PROCID": "17",
     "SLURM_LOCALID": "1",
 }
+CRAY = {"PMI_RANK": "5", "PMI_SIZE": "8", "PMI_LOCAL_RANK": "1", "PMI_LOCAL_SIZE": "4"}
 ALONE = Place(0, 1, 0, 1)
 
 
@@ -48,6 +52,7 @@ def environment(monkeypatch):
         (SRUN | {"WORLD_SIZE": "20"}, Place(17, 20, 1, 4)),
         (SRUN | mpi("OMPI", 5, 8, 1, 4), Place(5, 8, 1, 4)),
         (mpi("MV2", 5, 8, 1, 4), Place(5, 8, 1, 4)),
+        (CRAY, Place(5, 8, 1, 4)),
         (SRUN | {"RANK": "3", "WORLD_SIZE": "6", "LOCAL_RANK": "0"}, Place(3, 6, 0, 1)),
         (SRUN | {"WORLD_SIZE": "1"}, ALONE),
         (SRUN | {"SLURM_PTY_PORT": "1"}, ALONE),
@@ -76,6 +81,26 @@ def test_two_slurm_jobs_meet_on_their_first_node_at_ports_of_their_own(environme
             assert place() == Place(17, 20, 1, 4)
             ports.add(environment["MASTER_PORT"])
     assert len(ports) == 2
+
+
+@pytest.mark.parametrize(("seen", "card"), [(1, 0), (4, 1)], ids=["for each task", "for each node"])
+def test_the_gpu_of_a_slurm_task(environment, monkeypatch, seen, card):
+    environment.update(SRUN)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: seen)
+    monkeypatch.setattr(hardware, "_cards", list)
+    hardware.check_cards("cuda", place().local_size)
+    assert hardware.card_index() == card
+    with group_environment(card):
+        assert environment["LOCAL_RANK"] == str(card)
+    assert place() == Place(17, 20, 1, 4)
+
+
+def test_mpis_variables_are_hidden_from_the_libraries_and_come_back(environment):
+    variables = mpi("OMPI", 1, 2, 1, 2)
+    environment.update(variables, WORLD_SIZE="1")
+    with group_environment():
+        assert place() == ALONE and not variables.keys() & environment.keys()
+    assert variables.items() <= environment.items()
 
 
 def test_mpi_nodes_learn_the_first_host_or_are_refused(environment, monkeypatch):
@@ -172,6 +197,34 @@ def test_the_real_mpirun(model_dir, text_file, tmp_path):
     words = (*sequential(model_dir, text_file, tmp_path), "--deepspeed", "zero2")
     launch.run_command(*start, *words, env={"MASTER_PORT": str(launch.free_port())}).ok()
     assert_saved_whole(tmp_path, model_dir, text_file)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs OpenMPI")
+def test_deepspeed_through_openmpi_stops_when_mpirun_dies_and_resumes(
+    model_dir, text_file, tmp_path
+):
+    (hosts := tmp_path / "hostfile").write_text("localhost slots=2\n")
+    out = tmp_path / "out"
+    start = ["deepspeed", "--launcher", "openmpi", "--force_multi", "--hostfile", hosts]
+    start += ["--no_ssh_check", "--master_addr", "127.0.0.1", "--launcher_args"]
+    start += ["--allow-run-as-root --mca btl_tcp_if_include lo", "run_clm.py"]
+    words = [*sequential(model_dir, text_file, out)[1:], "--deepspeed", "zero2"]
+    env = {"MASTER_PORT": str(launch.free_port())}
+    launch.run_command(*start, *words, env=env).ok()
+    assert_saved_whole(out, model_dir, text_file)
+
+    longer = [*map(str, [*start, *words, "--max_steps", 10**6])]
+    log = {"stderr": subprocess.PIPE, "text": True}
+    with psutil.Popen(longer, env=launch.command_environment(env), cwd=tiny.ROOT, **log) as run:
+        assert any(f"step {runs.STEPS + 2}:" in line for line in run.stderr)
+        (mpirun,) = run.children()
+        ranks = mpirun.children()
+        mpirun.kill()
+        _, left = psutil.wait_procs(ranks, timeout=60)
+        for rank in left:
+            rank.kill()
+    assert not left and len(list(out.glob("checkpoint-*"))) == 2
 
 
 def test_a_killed_peer_gets_one_message(model_dir, text_file, tmp_path):

@@ -72,15 +72,20 @@ def is_accepted(optim):
 def test_every_accepted_optimizer_resumes_bit_for_bit(trained, tmp_path, more):
     if more[0] in BITSANDBYTES:
         pytest.importorskip("bitsandbytes")
+    if more[0] == "lomo":
+        pytest.importorskip("lomo_optim")
     whole, words = trained("--optim", *more)
     done = launch.run(*words(tmp_path), "--resume_from_checkpoint", whole / "checkpoint-6").ok()
     assert runs.same_weights(whole, tmp_path) and "afresh" not in done.stderr
 
 
-@pytest.mark.parametrize("optim", ["schedule_free_adamw", "galore_adamw", "lomo", "stable_adamw"])
+@pytest.mark.parametrize("optim", ["schedule_free_adamw", "galore_adamw", "adalomo", "grokadamw"])
 def test_the_others_are_refused_at_the_start(optim):
     with pytest.raises(UserError, match=f"{optim}: a checkpoint is not known to hold"):
         resolve_settings(["--use_cpu", "--optim", optim])
+    assert resolve_settings(
+        ["--use_cpu", "--optim", optim, "--save_only_model"]
+    ).save.save_only_model
 
 
 def test_adafactor_takes_up_a_checkpoint_of_transformers_own(trained, tmp_path):

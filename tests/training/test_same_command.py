@@ -8,7 +8,9 @@ from functools import partial
 import pytest
 
 from hfgpt2.errors import UserError
+from hfgpt2.reports import comparison
 from hfgpt2.storage.run_files import splits_without_run_files, without_run_files
+from hfgpt2.training.reporting.results import write_results
 from hfgpt2.training.resume import identity, in_place, output_folder
 from tests.support import faults, launch, runs, saved
 from tests.support.hub import CHECKPOINTS, LoopbackHub
@@ -44,6 +46,19 @@ def test_what_a_run_wrote_is_not_data(tmp_path):
         data + theirs
     )
     assert splits_without_run_files(tmp_path, data, splits) == {"train": list(map(str, data))}
+
+
+def test_reports_are_not_data(tmp_path):
+    for name in ("compared", "evaluated", "theirs"):
+        (tmp_path / name).mkdir()
+    failed = {name: {"failure": "it failed"} for name in comparison.LABELS}
+    conditions = {"hardware": "a CPU", "ranks": 1, "precision": "fp32"}
+    comparison.write_report(tmp_path / "compared", failed, conditions)
+    write_results(tmp_path / "evaluated", {"eval_loss": 1.0, "peak_memory_bytes": 1})
+    data = [tmp_path / name for name in ("compared/notes.md", "theirs/comparison.json")]
+    for file in data:
+        file.write_text('["setups"]')
+    assert sorted(without_run_files(list(tmp_path.glob("*/*")))) == data
 
 
 @pytest.mark.parametrize(
@@ -121,6 +136,27 @@ def test_fine_tuning_in_place_trains_once(model_dir, text_file, finished, tmp_pa
     assert launch.run(*words, before=kill_before_the_results).code == -signal.SIGKILL
     assert "step 1:" not in launch.run(*words).ok().stderr
     assert "already finished" in launch.run(*words).ok().stderr
+    assert runs.same_weights(out, finished)
+
+
+def kill_while_the_model_moves_in(out):
+    replace = os.replace
+
+    def until_the_weights(source, target):
+        replace(source, target)
+        if target == out / "model.safetensors":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.replace = until_the_weights
+
+
+@pytest.mark.slow
+def test_a_kill_in_the_last_save_of_a_run_in_place(model_dir, text_file, finished, tmp_path):
+    out = shutil.copytree(model_dir, tmp_path / "out")
+    words = runs.flags(out, text_file, out, *SHORT, "--overwrite_output_dir")
+    launch.run(*words, before=partial(kill_while_the_model_moves_in, out))
+    assert not (out / "config.json").exists()
+    assert "step 1:" not in launch.run(*words).ok().stderr
     assert runs.same_weights(out, finished)
 
 

@@ -137,3 +137,9 @@ def test_a_run_on_a_bucket_saves_prunes_and_resumes(words, model_dir, text_file,
 def stop_on_a_bucket():
     faults.mount_bucket()
     faults.signal_after_step(5, signal.SIGTERM)
+
+
+def test_a_command_that_would_start_over_is_not_recommended(words):
+    stop = partial(faults.signal_after_step, 1, signal.SIGTERM)
+    done = launch.run(*words, "--resume_from_checkpoint", "false", before=stop)
+    assert "the same command, but without --resume_from_checkpoint, to go on" in done.stderr

@@ -46,6 +46,7 @@ logger = logging.getLogger(__name__)
 
 def main(argv: list[str]) -> None:
     settings = resolve_settings(argv)
+    require_utf8("--add_tokens", " ".join(settings.model.add_tokens))
     if settings.trainer.do_train:
         require_utf8("--output_dir", settings.output_dir.absolute())  # as a checkpoint is loaded
         require_utf8("--prompt", settings.run.prompt)

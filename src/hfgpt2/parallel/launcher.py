@@ -16,6 +16,7 @@ _TORCH_LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
     *("accelerate", "accelerate-launch", "accelerate.commands.launch"),
 }
+_MPI_LAUNCHERS = {"mpirun", "mpiexec", "orterun", "orted", "prterun", "prted"}
 # The fields of a `Place` under OpenMPI, MVAPICH, MPICH or Intel MPI, and Cray's mpiexec.
 MPI_VARIABLES = (
     *(
@@ -112,7 +113,10 @@ def _launchers() -> list[psutil.Process]:
     found = []
     with suppress(psutil.Error):
         parent = psutil.Process().parent()
-        if parent and _runs(parent, {_DEEPSPEED_NODE_LAUNCHER, *_TORCH_LAUNCHERS}):
+        if parent and (
+            _runs(parent, {_DEEPSPEED_NODE_LAUNCHER, *_TORCH_LAUNCHERS})
+            or parent.name() in _MPI_LAUNCHERS
+        ):
             found.append(parent)
             outer = parent.parent()
             if outer and _runs(outer, {"deepspeed", "ds", "deepspeed.launcher.runner"}):

@@ -19,7 +19,8 @@ BITSANDBYTES = (
     *("ademamix", "ademamix_8bit", "paged_ademamix_8bit", "paged_ademamix_32bit"),
     *("rmsprop_bnb", "rmsprop_bnb_8bit", "rmsprop_bnb_32bit"),
 )
-_FLOATS_PER_WEIGHT = {"sgd": 0, "rmsprop": 1, "adagrad": 1}
+_STATELESS = ("lomo",)
+_FLOATS_PER_WEIGHT = {"sgd": 0, "lomo": 0, "rmsprop": 1, "adagrad": 1}
 # bitsandbytes scales blocks of this size, and leaves smaller tensors than that in 32 bits.
 _EIGHT_BIT_BLOCK, _SMALLEST_IN_EIGHT_BITS = 256, 4096
 
@@ -28,13 +29,19 @@ def needs_whole_tensors(optim: str) -> bool:
     return optim not in _ELEMENTWISE
 
 
-def check_optimizer(optim: str, stage: int | None) -> None:
+def check_optimizer(optim: str, stage: int | None, save_only_model: bool = False) -> None:
     """`stage` is the one that runs, and None without DeepSpeed."""
-    if optim not in (*_BUILT_IN, *OWN_OPTIMIZERS, *BITSANDBYTES):
+    if not save_only_model and optim not in (
+        *_BUILT_IN,
+        *OWN_OPTIMIZERS,
+        *BITSANDBYTES,
+        *_STATELESS,
+    ):
         raise UserError(
             f"--optim {optim}: a checkpoint is not known to hold all of its state, so a stopped "
             f"run could not go on exactly. Use one of {', '.join((*_BUILT_IN, *OWN_OPTIMIZERS))}, "
-            "or one of bitsandbytes', such as adamw_8bit."
+            "or one of bitsandbytes', such as adamw_8bit. Or add --save_only_model, with which a "
+            "resumed run starts the optimizer afresh."
         )
     if stage and needs_whole_tensors(optim):
         why = " (as stage 0 in 16 bits and a pipeline do too)" if stage == 1 else ""

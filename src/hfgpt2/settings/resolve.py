@@ -179,7 +179,8 @@ def _resolved(given: dict[str, Any], machine: hardware.Machine | None) -> Settin
         if run.pipeline_stages > 1:
             fit_engine_to_pipeline(zero.name, engine)
     if trainer.do_train:
-        check_optimizer(trainer.optim, engine["zero_optimization"]["stage"] if engine else None)
+        stage = engine["zero_optimization"]["stage"] if engine else None
+        check_optimizer(trainer.optim, stage, save.save_only_model)
     may_skip_engine = kernels.fused_kernels and not run.keep_deepspeed_engine
     return Settings(
         *(run, model, data, kernels, save, hub),

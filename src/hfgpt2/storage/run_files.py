@@ -1,5 +1,6 @@
 """Tell what a run has written from the user's data, where its folder lies among the data."""
 
+import json
 import logging
 import re
 from collections.abc import Callable, Collection
@@ -21,6 +22,20 @@ _WRITTEN = re.compile(
     r"|(run|clock|trainer_state|(all|train|eval|test)_results|tokenizer|(\w+_)?config)\.json"
     r"|(adapter_)?model.*\.safetensors(\.index\.json)?"
 )
+# Reports with no run beside them: the file that marks the folder, a key of ours in it, the files.
+_REPORTS = (
+    ("all_results.json", "peak_memory_bytes", ["all_results.json", "eval_results.json"]),
+    (
+        "comparison.json",
+        "setups",
+        [
+            *("comparison.json", "comparison.md"),
+            *("throughput.png", "validation_loss.png", "time.png", "peak_memory.png"),
+        ],
+    ),
+)
+_MARKS = ("run.json", *(mark for mark, _, _ in _REPORTS))
+_LARGEST_REPORT_BYTES = 2**26
 
 
 def without_run_files(files: Collection[Path]) -> list[Path]:
@@ -33,7 +48,11 @@ def without_run_files(files: Collection[Path]) -> list[Path]:
                 return list(record.get("files", []))
         return None
 
+    reports_in = cache(_reports_in)
+
     def is_written(file: Path) -> bool:
+        if file.name in reports_in(file.parent):
+            return True
         for folder in file.parents:
             if (listed := listed_by_run(folder)) is not None:
                 name = file.relative_to(folder).as_posix()
@@ -47,12 +66,23 @@ def without_run_files(files: Collection[Path]) -> list[Path]:
     return [file for file in files if file not in written]
 
 
+def _reports_in(folder: Path) -> list[str]:
+    """Those of `compare`, and of an evaluation with no training."""
+    found = []
+    for mark, key, names in _REPORTS:
+        with suppress(OSError, ValueError, RecursionError):
+            if (folder / mark).stat().st_size <= _LARGEST_REPORT_BYTES:
+                report = json.loads((folder / mark).read_bytes())
+                found += names if isinstance(report, dict) and key in report else []
+    return found
+
+
 def splits_without_run_files(
     folder: Path, data: Collection[Path], find_splits: Callable[[str], Splits]
 ) -> Splits:
     """`datasets` lists a folder by itself, and takes train_results.json for the train split. So
     where it meets a run's file, it is shown a folder of links to `data` instead."""
-    if not any(folder.rglob("run.json")):
+    if not any(path.name in _MARKS for path in folder.rglob("*.json")):
         return find_splits(str(folder))
     with TemporaryDirectory() as scratch:
         view = Path(scratch).resolve() / folder.resolve().name

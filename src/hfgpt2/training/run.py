@@ -144,7 +144,9 @@ class Run(TrainerCallback):
             except Interrupted as stop:
                 if self.state.step and self.saver.last_step != self.state.step:
                     self._save_checkpoint()
-                raise self.stop.explained(stop, self.state.step) from None
+                save = self.settings.save
+                is_pinned = save.restart or save.named_checkpoint is not None
+                raise self.stop.explained(stop, self.state.step, is_pinned) from None
 
     def _take_steps(self) -> None:
         try:

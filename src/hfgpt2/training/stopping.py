@@ -79,14 +79,18 @@ class StopRequest:
         self._failure = error
         self._signals.append(_FAILED)
 
-    def explained(self, stop: Interrupted, step: int) -> Exception:
-        """A collective: what to raise once the run is saved."""
+    def explained(self, stop: Interrupted, step: int, is_pinned: bool = False) -> Exception:
+        """A collective: what to raise once the run is saved. `is_pinned` says that the command
+        names where to start, so that the same one would lose this progress."""
+        without = ", but without --resume_from_checkpoint," if is_pinned else ""
         if stop.signal_number != _FAILED:
-            detail = f" after step {step}. Run the same command to go on."
+            detail = f" after step {step}. Run the same command{without} to go on."
             return Interrupted(stop.signal_number, detail)
         failures = self._ranks.on_each(self._described_failure)
         rank, (code, text) = next((n, failure) for n, failure in enumerate(failures) if failure)
         saved = f" The run is saved at step {step}." if step else ""
+        if step and is_pinned:
+            saved += " To go on from there, leave out --resume_from_checkpoint."
         kind = DataRefused if code == UserError.exit_code else DataFailed
         return kind(f"rank {rank}: {text}{saved}" if rank else text + saved)
 
