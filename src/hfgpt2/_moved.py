@@ -74,6 +74,8 @@ MODULES = {
 # A name that has left its module. If that module is in the table above, give its new name.
 NAMES = {
     "planning.fitting:with_flags": "planning.flags:with_flags",
+    "data.order.blocks:Rows": "data.order.blocks:RowBlocks",
+    "data.order.stream:Place": "data.order.stream:Bookmark",
     "data.order:BatchPlan": "data.order.steps:BatchPlan",
     "data.order:Step": "data.order.steps:Step",
     "data.order:TrainData": "data.order.steps:TrainData",
@@ -84,6 +86,14 @@ NAMES = {
     "data.order:make_step": "data.order.steps:make_step",
     "data.order:EvaluationBatches": "data.order.steps:EvaluationBatches",
     "data.order:evaluation_batches": "data.order.steps:evaluation_batches",
+    "data.read.records:Table": "data.read.rows:Table",
+    "data.read.sources:Source": "data.read.sources:DataFile",
+    "data.read.tables:read_arrow": "data.read.arrow_files:read_arrow",
+    "data.scored_rows:Row": "data.scored_rows:ScoredRow",
+    "data.scored_rows:Rows": "data.scored_rows:ScoredRows",
+    "data.splits:Split": "data.splits:TokenSplit",
+    "data.store.cache:Cache": "data.store.cache:DataCache",
+    "data.store.token_files:CHECK_WHOLE_UP_TO_TOKENS": "data.store.tokens:CHECK_WHOLE_UP_TO_TOKENS",
 }
 
 _PACKAGE = "hfgpt2."

@@ -8,11 +8,10 @@ import pytest
 from pyarrow import feather
 
 from hfgpt2.data.labels import find_labels, label_ids
-from hfgpt2.data.read import arrow_files, columns, json_files, tables
+from hfgpt2.data.read import arrow_files, columns, json_files
 from hfgpt2.data.read.documents import Reader
 from hfgpt2.data.read.records import Columns, read_records
 from hfgpt2.data.read.sources import local_source
-from hfgpt2.data.store import token_files, tokens
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from tests.support.corpora import encode_rows, load, tokens_of
@@ -87,6 +86,7 @@ def test_nested_text_is_listed_and_then_read_by_its_path(texts, records, ending)
         ("a.jsonl", [{"a.b": "own", "a": {"b": "deep"}}], "a.b", ["own"]),
         ("a.jsonl", [{"lines": ["a", "b"]}, {"lines": ["c"]}], "lines", ["a\nb", "c"]),
         ("a.json", [chat["turns"] for chat in CHATS], "value", ["Q0?\nA0.", "Q1?\nA1."]),
+        ("a.jsonl", [chat["turns"] for chat in CHATS], "value", ["Q0?\nA0.", "Q1?\nA1."]),
         ("a.jsonl", [{"m": [{"c": "a"}, {"c": [{"text": "b"}]}]}], "m.c.text", ["a\nb"]),
         ("a.jsonl", [{"body": "a", "scores": {"x": [1.5]}}], None, ["a"]),
         ("a.jsonl", [{"text": "a", "tags": ["b"]}, {"text": float("nan")}], None, ["a", ""]),
@@ -171,11 +171,6 @@ def test_a_stream_is_the_same_once_its_guessed_column_is_named(
     flags = {"streaming": True, "text_column": column}
     assert load(tmp_path, tokenizer, path, **flags).is_same_data(stored) == is_same
     assert not load(tmp_path, tokenizer, path, block_size=8, **flags).is_same_data(stored)
-
-
-def test_names_that_moved_are_still_in_their_old_place():
-    assert tables.read_arrow is arrow_files.read_arrow
-    assert token_files.CHECK_WHOLE_UP_TO_TOKENS == tokens.CHECK_WHOLE_UP_TO_TOKENS
 
 
 def test_tokens_cached_from_a_wrong_guess_are_not_used(tmp_path, tokenizer, monkeypatch):

@@ -10,7 +10,7 @@ from hfgpt2.data.examples import encode_records
 from hfgpt2.data.read import documents, tables
 from hfgpt2.data.read.records import Record
 from hfgpt2.data.read.text_files import Tally
-from hfgpt2.data.scored_rows import Row, _last_word
+from hfgpt2.data.scored_rows import ScoredRow, _last_word
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.settings import limits
@@ -113,7 +113,7 @@ LONG = tiny.prose(40_000).rstrip()
 def test_a_long_row_is_scored_from_pieces(longest, make):
     ids, encoder = encode(make(), LONG), Encoder(make())
     assert documents.encode_long(encoder, LONG).tolist() == ids
-    assert _last_word(Row(1, "", LONG), encoder, 64).ids[-64:].tolist() == ids[-64:]
+    assert _last_word(ScoredRow(1, "", LONG), encoder, 64).ids[-64:].tolist() == ids[-64:]
     assert longest() < 10_000
 
 

@@ -13,7 +13,7 @@ from hfgpt2.data.inspection import require_text_kept
 from hfgpt2.data.overlap import warn_of_shared_rows
 from hfgpt2.data.read.finding import find_sources
 from hfgpt2.data.read.records import Record
-from hfgpt2.data.store.cache import Cache
+from hfgpt2.data.store.cache import DataCache
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.resolve import resolve_settings
@@ -47,7 +47,7 @@ def folder(tmp_path):
 
 
 def found(folder, pattern):
-    sources = find_sources("--train_file", [f"{folder}/{pattern}"], "auto", Cache.at(None))
+    sources = find_sources("--train_file", [f"{folder}/{pattern}"], "auto", DataCache.at(None))
     return [os.path.relpath(source.path, folder) for source in sources]
 
 

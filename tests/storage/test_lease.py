@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hfgpt2.data.store.cache import Cache
+from hfgpt2.data.store.cache import DataCache
 from hfgpt2.errors import RunError
 from hfgpt2.storage import lease
 
@@ -32,7 +32,7 @@ def test_nodes_take_turns_whatever_their_locks(tmp_path, monkeypatch, flock):
 
     def node(name):
         together.wait()
-        with Cache(tmp_path).entry("tokens") as path:
+        with DataCache(tmp_path).entry("tokens") as path:
             for _ in range(3):
                 with path.open("a") as file:
                     file.write(name)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from hfgpt2.data.read.named_datasets import find_splits
-from hfgpt2.data.store.cache import Cache
+from hfgpt2.data.store.cache import DataCache
 from hfgpt2.errors import UserError
 from hfgpt2.models.sources import Source
 from hfgpt2.models.weights.loading import load_config, load_model, load_tokenizer
@@ -39,7 +39,7 @@ def data_hub(monkeypatch, tmp_path):
 
 def train_file(tmp_path, **flags):
     settings = DataSettings(dataset_name="me/data", **flags)
-    return find_splits(settings, Cache(tmp_path / "cache"), None, None)[0][0]
+    return find_splits(settings, DataCache(tmp_path / "cache"), None, None)[0][0]
 
 
 @pytest.mark.parametrize("streaming", [True, False])

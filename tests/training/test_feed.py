@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hfgpt2.data.order.blocks import Concatenated, Rows, collate
+from hfgpt2.data.order.blocks import Concatenated, RowBlocks, collate
 from hfgpt2.data.order.steps import IndexedData, Step
 from hfgpt2.data.store.tokens import Tokens
 from hfgpt2.kernels.documents import Borders, Documents
@@ -54,7 +54,9 @@ def test_borders_come_in_few_lengths_and_give_the_documents(layout):
 @given(st.integers(2, 9), st.integers(1, 4), st.integers(3, 12), st.booleans())
 def test_the_fixed_shape_is_that_of_the_largest_batch(row_length, rows, block_size, in_rows):
     tokens = Tokens([np.arange(rows * row_length, dtype=np.uint16)])
-    blocks = Rows(tokens, row_length, block_size) if in_rows else Concatenated(tokens, block_size)
+    blocks = (
+        RowBlocks(tokens, row_length, block_size) if in_rows else Concatenated(tokens, block_size)
+    )
     whole = blocks.batch(range(len(blocks)))["input_ids"]
     most_rows, longest = IndexedData(blocks).largest_batch(100, block_size)
     assert most_rows == len(whole) and 0 <= longest - whole.shape[1] <= 1

@@ -13,8 +13,8 @@ from hfgpt2.data.examples import Examples, encode_records
 from hfgpt2.data.labels import listed
 from hfgpt2.data.read.finding import find_sources
 from hfgpt2.data.read.records import Columns, read_records
-from hfgpt2.data.read.sources import Source
-from hfgpt2.data.store.cache import Cache
+from hfgpt2.data.read.sources import DataFile
+from hfgpt2.data.store.cache import DataCache
 from hfgpt2.errors import UserError
 from hfgpt2.inference.classification import label_probabilities, write_predictions
 from hfgpt2.models.classifiers import fit_for_rows, require_same_form, trained_length
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> None:
     )
     if not model_settings.model_name_or_path:
         raise UserError("--model_name_or_path: it is missing. Name a trained classifier.")
-    cache, is_first = Cache.at(model_settings.cache_dir), place().rank == 0
+    cache, is_first = DataCache.at(model_settings.cache_dir), place().rank == 0
     sources = find_sources("--test_file", settings.test_file, settings.input_format, cache)
     served = find_served(model_settings)
     if not (labels := labels_of(served.config)):
@@ -66,7 +66,7 @@ def main(argv: list[str]) -> None:
         _report(settings, examples, probabilities, labels, as_json=serving.json)
 
 
-def _examples(settings: PredictSettings, sources: Sequence[Source], served: Served) -> Examples:
+def _examples(settings: PredictSettings, sources: Sequence[DataFile], served: Served) -> Examples:
     tokenizer, config = served.tokenizer, served.config
     asked = settings.block_size or trained_length(tokenizer, config)
     block_size = checked_block_size(asked, usable_positions(config))

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 
 from hfgpt2.data.inspection import inspect_sources, reads_sole_column
-from hfgpt2.data.order.blocks import Blocks, Concatenated, Rows
+from hfgpt2.data.order.blocks import Blocks, Concatenated, RowBlocks
 from hfgpt2.data.order.packing import pack_cached, pack_in_memory
 from hfgpt2.data.order.steps import IndexedData, TrainData
 from hfgpt2.data.order.stream import Stream
 from hfgpt2.data.overlap import warn_of_shared_tokens
 from hfgpt2.data.read.sources import TOKEN_KINDS
 from hfgpt2.data.splits import (
-    Split,
+    TokenSplit,
     describe_source,
     find_all_sources,
     hold_out,
     load_split,
     summary,
 )
-from hfgpt2.data.store.cache import Cache, digest
+from hfgpt2.data.store.cache import DataCache, digest
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.data.store.tokenizing import text_fingerprint
 from hfgpt2.errors import UserError
@@ -66,7 +66,7 @@ def load_corpus(
     `reserved_tokens` more."""
     block_size = checked_block_size(settings.block_size, max_positions)
     length = block_size - reserved_tokens
-    cache = Cache.at(cache_dir, settings.overwrite_cache)
+    cache = DataCache.at(cache_dir, settings.overwrite_cache)
     train_files, validation_files = find_all_sources(settings, cache, cache_dir, token)
     holds_out = need_validation and not validation_files
     if need_train and not train_files:
@@ -103,7 +103,7 @@ def load_corpus(
         "held_out": holds_out,
     }
 
-    def blocks_of(name: str, split: Split, limit: int | None) -> Blocks:
+    def blocks_of(name: str, split: TokenSplit, limit: int | None) -> Blocks:
         blocks = _cut(split, settings, length, encoder.end_id, cache)
         _report(name, split, blocks, limit, block_size)
         blocks.limit(limit)
@@ -172,16 +172,18 @@ def checked_block_size(asked: int | None, max_positions: int | None) -> int:
 
 
 def _cut(
-    split: Split, settings: DataSettings, block_size: int, end_id: int | None, cache: Cache
+    split: TokenSplit, settings: DataSettings, block_size: int, end_id: int | None, cache: DataCache
 ) -> Blocks:
     if settings.packing == "isolated":
         return pack_cached(split.tokens, block_size, end_id, split.fingerprint, cache)
     if split.tokens.row_length:
-        return Rows(split.tokens, split.tokens.row_length, block_size)
+        return RowBlocks(split.tokens, split.tokens.row_length, block_size)
     return Concatenated(split.tokens, block_size)
 
 
-def _report(name: str, split: Split, blocks: Blocks, limit: int | None, block_size: int) -> None:
+def _report(
+    name: str, split: TokenSplit, blocks: Blocks, limit: int | None, block_size: int
+) -> None:
     if not len(blocks):
         raise UserError(f"--{name}_file: a single token leaves nothing to predict. Give more text.")
     line = f"{name.capitalize()} data: {summary(split)}, {len(blocks):,} blocks of {block_size:,}"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hfgpt2.data.read.columns import NoTextColumn
 from hfgpt2.data.read.documents import Reader
-from hfgpt2.data.read.sources import TOKEN_KINDS, Source
+from hfgpt2.data.read.sources import TOKEN_KINDS, DataFile
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
@@ -22,12 +22,12 @@ _SHOWN_CHARACTERS = 300
 
 
 def inspect_sources(
-    sources: Sequence[Source], settings: DataSettings, encoder: Encoder, *, may_download: bool
+    sources: Sequence[DataFile], settings: DataSettings, encoder: Encoder, *, may_download: bool
 ) -> list[str]:
     """A wrong column or encoding in the last file should not surface after hours. Returns how
     the first documents begin."""
     texts = [source for source in sources if source.kind not in TOKEN_KINDS]
-    local = [source for source in texts if type(source) is Source]
+    local = [source for source in texts if type(source) is DataFile]
     readable = local or texts[: int(may_download)]
     reader = Reader(replace(settings, streaming=True), encoder.end_text)  # never far ahead
     sample: list[str] = []
@@ -42,7 +42,7 @@ def inspect_sources(
     return sample
 
 
-def _beginning(reader: Reader, source: Source) -> list[str]:
+def _beginning(reader: Reader, source: DataFile) -> list[str]:
     texts, left, starts = [], SAMPLE_CHARACTERS, True
     for count, (fragment, ends) in enumerate(reader.fragments(source)):
         if starts:
@@ -54,11 +54,13 @@ def _beginning(reader: Reader, source: Source) -> list[str]:
     return [text for text in texts if text.strip()]
 
 
-def reads_sole_column(sources: Sequence[Source], settings: DataSettings, encoder: Encoder) -> bool:
+def reads_sole_column(
+    sources: Sequence[DataFile], settings: DataSettings, encoder: Encoder
+) -> bool:
     """Whether --text_column only names what a run without it has read: the column named text,
     else the only one with text at the top level."""
 
-    def beginning(source: Source, column: str | None) -> list[str]:
+    def beginning(source: DataFile, column: str | None) -> list[str]:
         reader = Reader(replace(settings, text_column=column), encoder.end_text)
         try:
             return _beginning(reader, source)

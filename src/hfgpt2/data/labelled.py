@@ -13,9 +13,9 @@ from hfgpt2.data.labels import find_labels, label_ids, label_of, listed
 from hfgpt2.data.overlap import warn_of_shared_rows
 from hfgpt2.data.read.finding import find_sources
 from hfgpt2.data.read.records import Columns, Record, Unlabelled, read_records
-from hfgpt2.data.read.sources import Source
+from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.splits import describe_source, find_all_sources, held_out_size
-from hfgpt2.data.store.cache import Cache, digest
+from hfgpt2.data.store.cache import DataCache, digest
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.task import TaskSettings
@@ -49,7 +49,7 @@ def read_labelled(
     token: str | None,
 ) -> Labelled:
     """`known_labels` are those of the starting model, if it is a classifier already."""
-    cache = Cache.at(cache_dir)
+    cache = DataCache.at(cache_dir)
     train_files, validation_files = find_all_sources(settings, cache, cache_dir, token)
     test_files = find_sources("--test_file", task.test_file, settings.input_format, cache)
     holds_out = need_validation and not validation_files
@@ -57,7 +57,7 @@ def read_labelled(
         raise UserError("There is no training data. Add --train_file, or give --do_eval alone.")
     columns = Columns(settings.text_column, task.text_pair_column, task.label_column)
 
-    def read(files: Sequence[Source]) -> list[Record]:
+    def read(files: Sequence[DataFile]) -> list[Record]:
         return read_records(files, columns, settings.encoding, labelled=True)
 
     parts, labels = {}, list(known_labels)

@@ -19,9 +19,9 @@ from hfgpt2.data.order.windows import (
     token_documents,
 )
 from hfgpt2.data.read.sources import TOKEN_KINDS
-from hfgpt2.data.scored_rows import Rows, last_word_windows
-from hfgpt2.data.splits import Split, find_all_sources, hold_out, load_split, summary
-from hfgpt2.data.store.cache import Cache
+from hfgpt2.data.scored_rows import ScoredRows, last_word_windows
+from hfgpt2.data.splits import TokenSplit, find_all_sources, hold_out, load_split, summary
+from hfgpt2.data.store.cache import DataCache
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.settings.commands.evaluation import EvaluationSettings
@@ -100,7 +100,7 @@ class _Data:
     ) -> None:
         self.settings, self.tokenizer, self.vocab_size = settings, tokenizer, vocab_size
         self.encoder = Encoder(tokenizer)
-        self.cache = Cache.at(model.cache_dir, settings.overwrite_cache)
+        self.cache = DataCache.at(model.cache_dir, settings.overwrite_cache)
         self.train, self.validation = find_all_sources(
             settings, self.cache, model.cache_dir, model.token
         )
@@ -122,7 +122,7 @@ class _Data:
         return Scored(windows, count, size, method)
 
     def documents(self, size: int, stride: int) -> Scored:
-        rows = Rows(self.validation, self.settings, self.encoder)
+        rows = ScoredRows(self.validation, self.settings, self.encoder)
         count: int | None
         if rows.exist:
             count, documents = rows.count(), rows.documents()
@@ -141,7 +141,7 @@ class _Data:
         return Scored(windows, count, size, method, self.paths)
 
     def last_words(self, size: int) -> Scored:
-        rows = Rows(self.validation, replace(self.settings, line_by_line=True), self.encoder)
+        rows = ScoredRows(self.validation, replace(self.settings, line_by_line=True), self.encoder)
         if not rows.exist:
             raise UserError(
                 "--last_word: it needs rows of text to score. Give a --validation_file that is "
@@ -154,7 +154,7 @@ class _Data:
         )
         return Scored(windows, count, size, method, self.paths)
 
-    def _split(self) -> Split:
+    def _split(self) -> TokenSplit:
         """The validation tokens that training would take."""
         settings, encoder = self.settings, self.encoder
         load = partial(

@@ -10,7 +10,7 @@ from hfgpt2.data.inspection import inspect_sources
 from hfgpt2.data.order.windows import SHOWN_CHARACTERS, Document, Window
 from hfgpt2.data.read.documents import Reader, encode_long
 from hfgpt2.data.read.long_texts import clipped
-from hfgpt2.data.read.sources import TOKEN_KINDS, Source
+from hfgpt2.data.read.sources import TOKEN_KINDS, DataFile
 from hfgpt2.data.splits import names_of, no_text, report_findings
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.data.store.tokens import Tokens
@@ -20,30 +20,32 @@ from hfgpt2.settings.data import DataSettings
 logger = logging.getLogger(__name__)
 
 
-class Row(NamedTuple):
+class ScoredRow(NamedTuple):
     number: int  # over all the files
     place: str  # for messages
     text: str
 
 
-class Rows:
-    def __init__(self, sources: Sequence[Source], settings: DataSettings, encoder: Encoder) -> None:
+class ScoredRows:
+    def __init__(
+        self, sources: Sequence[DataFile], settings: DataSettings, encoder: Encoder
+    ) -> None:
         self._sources, self._settings, self._encoder = sources, settings, encoder
         self._reader = Reader(settings, encoder.end_text)
         self.exist = bool(sources) and all(
             source.kind not in TOKEN_KINDS and self._reader.has_rows(source) for source in sources
         )
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[ScoredRow]:
         self._reader = Reader(self._settings, self._encoder.end_text)
         number = 0
         for source in self._sources:
             before = number
             for text in self._texts(source):
                 number += 1
-                yield Row(number, f"{source.name}, row {number - before}", text)
+                yield ScoredRow(number, f"{source.name}, row {number - before}", text)
 
-    def _texts(self, source: Source) -> Iterator[str]:
+    def _texts(self, source: DataFile) -> Iterator[str]:
         """A row that the reader skips, for it has no such column, is an empty one here."""
         skipped, parts = self._reader.tally.skipped, []
         given = _rows_skipped(skipped)
@@ -80,7 +82,9 @@ def _rows_skipped(skipped: dict[str, int]) -> int:
     return sum(count for what, count in skipped.items() if what.startswith("rows"))
 
 
-def last_word_windows(rows: Rows, encoder: Encoder, size: int) -> tuple[int, Iterator[Window]]:
+def last_word_windows(
+    rows: ScoredRows, encoder: Encoder, size: int
+) -> tuple[int, Iterator[Window]]:
     """The count of rows, all checked, and a window for each."""
     count = rows.count()
     if long := sum(len(_last_word(row, encoder, size).ids) > size for row in rows):
@@ -92,7 +96,7 @@ def last_word_windows(rows: Rows, encoder: Encoder, size: int) -> tuple[int, Ite
     )
 
 
-def _last_word(row: Row, encoder: Encoder, size: int) -> Window:
+def _last_word(row: ScoredRow, encoder: Encoder, size: int) -> Window:
     """Split and tokenized as lm-evaluation-harness does, whose figures are the published ones."""
     if not row.text:
         return Window(np.zeros(1, np.int64), 1, row.number)

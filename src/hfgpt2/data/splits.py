@@ -10,9 +10,9 @@ import numpy as np
 
 from hfgpt2.data.read.finding import find_sources, sample_source, warn_of_repeats, without
 from hfgpt2.data.read.named_datasets import find_splits, hub_id
-from hfgpt2.data.read.sources import TOKEN_KINDS, Source
+from hfgpt2.data.read.sources import TOKEN_KINDS, DataFile
 from hfgpt2.data.read.text_files import Tally
-from hfgpt2.data.store.cache import Cache, digest
+from hfgpt2.data.store.cache import DataCache, digest
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.data.store.token_files import check_for_character_ids, open_token_file, read_sidecar
 from hfgpt2.data.store.tokenizing import tokenize
@@ -34,15 +34,15 @@ _FLAGS_OF_KINDS = {
 
 
 @dataclass(frozen=True)
-class Split:
+class TokenSplit:
     tokens: Tokens
     documents: int | None  # unknown for others' token files
     fingerprint: str
 
 
 def find_all_sources(
-    settings: DataSettings, cache: Cache, cache_dir: str | None, token: str | None
-) -> tuple[list[Source], list[Source]]:
+    settings: DataSettings, cache: DataCache, cache_dir: str | None, token: str | None
+) -> tuple[list[DataFile], list[DataFile]]:
     """The training and the validation files."""
     if settings.is_sample:
         return [sample_source(cache)], []
@@ -61,7 +61,7 @@ def find_all_sources(
 
 
 def _note_idle_flags(
-    settings: DataSettings, train: Sequence[Source], validation: Sequence[Source]
+    settings: DataSettings, train: Sequence[DataFile], validation: Sequence[DataFile]
 ) -> None:
     kinds = {source.kind for source in (*train, *validation)}
     for name, (readers, described) in _FLAGS_OF_KINDS.items():
@@ -71,7 +71,7 @@ def _note_idle_flags(
         logger.info("--validation_split_percentage has no effect: there is validation data.")
 
 
-def describe_source(settings: DataSettings, sources: Sequence[Source]) -> dict[str, str | None]:
+def describe_source(settings: DataSettings, sources: Sequence[DataFile]) -> dict[str, str | None]:
     """Safe to publish: no path."""
     repo = hub_id(settings.dataset_name)
     kind = "token files" if all(source.kind in TOKEN_KINDS for source in sources) else "text files"
@@ -82,18 +82,18 @@ def describe_source(settings: DataSettings, sources: Sequence[Source]) -> dict[s
     }
 
 
-def names_of(sources: Sequence[Source]) -> str:
+def names_of(sources: Sequence[DataFile]) -> str:
     return sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
 
 
 def load_split(
-    sources: Sequence[Source],
+    sources: Sequence[DataFile],
     settings: DataSettings,
     encoder: Encoder,
     vocab_size: int,
-    cache: Cache,
+    cache: DataCache,
     pretrained: bool = False,
-) -> Split:
+) -> TokenSplit:
     # Token files are checked at once, before the text's long work.
     opened = {
         source: open_token_file(source, encoder, vocab_size, settings.row_length, cache)
@@ -124,10 +124,10 @@ def load_split(
             documents.append(tally.documents)
     tokens = Tokens(parts, widths.pop())
     known = None if None in documents else sum(filter(None, documents))
-    return Split(tokens, known, digest([part.fingerprint for part in parts]))
+    return TokenSplit(tokens, known, digest([part.fingerprint for part in parts]))
 
 
-def no_text(sources: Sequence[Source]) -> UserError:
+def no_text(sources: Sequence[DataFile]) -> UserError:
     return UserError(f"{names_of(sources)}: it is empty. Name a file with some text.")
 
 
@@ -147,7 +147,9 @@ def held_out_size(total: int, settings: DataSettings, most: int) -> int:
     return min(round(total * HELD_OUT_PERCENTAGE / 100), most)
 
 
-def hold_out(whole: Split, settings: DataSettings, end_id: int | None) -> tuple[Split, Split]:
+def hold_out(
+    whole: TokenSplit, settings: DataSettings, end_id: int | None
+) -> tuple[TokenSplit, TokenSplit]:
     """The end of the data becomes the validation part, from a document's start if one is near."""
     tokens, total = whole.tokens, len(whole.tokens)
     unit, least = (tokens.row_length, 1) if tokens.row_length else (1, 2)
@@ -173,11 +175,11 @@ def hold_out(whole: Split, settings: DataSettings, end_id: int | None) -> tuple[
         is_shared = tokens.read(cut - 1, cut)[0] != end_id
         train_documents = max(whole.documents - held_documents + int(is_shared), 1)
     return (
-        Split(tokens.stretch(0, cut), train_documents, digest(whole.fingerprint, 0, cut)),
-        Split(held, held_documents, digest(whole.fingerprint, cut, total)),
+        TokenSplit(tokens.stretch(0, cut), train_documents, digest(whole.fingerprint, 0, cut)),
+        TokenSplit(held, held_documents, digest(whole.fingerprint, cut, total)),
     )
 
 
-def summary(split: Split) -> str:
+def summary(split: TokenSplit) -> str:
     documents = "" if split.documents is None else f"{split.documents:,} documents, "
     return f"{documents}{len(split.tokens):,} tokens"

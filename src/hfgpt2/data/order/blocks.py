@@ -75,7 +75,7 @@ class Concatenated(Blocks):
         return border - 1 if border == len(self._tokens) - 1 else border
 
 
-class Rows(Blocks):
+class RowBlocks(Blocks):
     """Blocks that stay inside their row."""
 
     def __init__(self, tokens: Tokens, row_length: int, block_size: int) -> None:

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from hfgpt2.data.order.blocks import Block, Blocks
-from hfgpt2.data.store.cache import Cache, beside, digest, writing_whole
+from hfgpt2.data.store.cache import DataCache, beside, digest, writing_whole
 from hfgpt2.data.store.tokens import TokenFile, Tokens
 
 _INT = np.dtype("<i8")
@@ -40,7 +40,7 @@ def pack_in_memory(tokens: Tokens, block_size: int, end_id: int | None) -> Isola
 
 
 def pack_cached(
-    tokens: Tokens, block_size: int, end_id: int | None, fingerprint: str, cache: Cache
+    tokens: Tokens, block_size: int, end_id: int | None, fingerprint: str, cache: DataCache
 ) -> Isolated:
     with cache.entry(f"packing-{digest(fingerprint, block_size, end_id)}.runs") as runs:
         borders = beside(runs, ".borders")

@@ -20,10 +20,10 @@ from hfgpt2.data.order.steps import (
     too_few_blocks,
 )
 from hfgpt2.data.read.documents import Reader, needs_end, read_pieces
-from hfgpt2.data.read.sources import Source
+from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.splits import (
     HELD_OUT_MOST_TOKENS,
-    Split,
+    TokenSplit,
     held_out_size,
     names_of,
     no_text,
@@ -43,7 +43,7 @@ _CHARACTERS_PER_TOKEN = 4.4
 T = TypeVar("T")
 
 
-class Place(NamedTuple):
+class Bookmark(NamedTuple):
     file: int
     piece: int
 
@@ -51,7 +51,7 @@ class Place(NamedTuple):
 class _Turn(NamedTuple):
     """A block's turn in its window. Only the rank that gets it reads the block."""
 
-    window: Place
+    window: Bookmark
     number: int
     read: Callable[[int], Block]
 
@@ -72,7 +72,7 @@ def _one_ahead(items: Iterator[T]) -> Iterator[T]:
 class Stream(TrainData):
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[DataFile],
         settings: DataSettings,
         encoder: Encoder,
         cut_blocks: Callable[[Tokens], Blocks],
@@ -81,14 +81,14 @@ class Stream(TrainData):
         self._cut_blocks = cut_blocks
         self._ends_texts = any(map(needs_end, sources))  # any file may come next
         self._reported: set[str] = set()
-        self.start = Place(0, 0)  # what comes before is held out
+        self.start = Bookmark(0, 0)  # what comes before is held out
         self._characters = int(estimated_tokens(sources) * _CHARACTERS_PER_TOKEN)
         encoder.expect(self._characters)
         # An empty source or a wrong column should stop the run before the model is built.
         if next(self._pieces(self._reader(), range(len(sources)), self.start), None) is None:
             raise no_text(sources)
 
-    def hold_out(self) -> Split:
+    def hold_out(self) -> TokenSplit:
         """Take the first documents for validation. The data's size is known from its files' sizes
         only, unless it is so small that it ends here."""
         most = int(HELD_OUT_MOST_TOKENS * _CHARACTERS_PER_TOKEN)
@@ -112,7 +112,7 @@ class Stream(TrainData):
         pieces = [piece for _, piece in head[:taken]]
         documents = sum(piece.ends for piece in pieces[:-1]) + 1
         tokens = self._encode(pieces)
-        return Split(tokens, documents, digest(pieces, self._encoder.fingerprint))
+        return TokenSplit(tokens, documents, digest(pieces, self._encoder.fingerprint))
 
     def beginning(self) -> Tokens:
         """The first training text, in the files' own order."""
@@ -164,14 +164,18 @@ class Stream(TrainData):
         shuffle = 0 if self._settings.max_train_samples else epoch
         order = map(permutation(len(self._sources), plan, shuffle), range(len(self._sources)))
         # While one window trains, the next is tokenized, and the one after that is read.
-        texts = _one_ahead(self._windows(list(order), Place(position["file"], position["piece"])))
+        texts = _one_ahead(
+            self._windows(list(order), Bookmark(position["file"], position["piece"]))
+        )
         windows = ((place, self._cut_blocks(self._encode(pieces))) for place, pieces in texts)
         for place, blocks in _one_ahead(windows):
             read = partial(_shuffled, blocks, permutation(len(blocks), plan, shuffle, *place))
             yield from (_Turn(place, number, read) for number in range(first, len(blocks)))
             first = 0
 
-    def _windows(self, order: Sequence[int], start: Place) -> Iterator[tuple[Place, list[Piece]]]:
+    def _windows(
+        self, order: Sequence[int], start: Bookmark
+    ) -> Iterator[tuple[Bookmark, list[Piece]]]:
         reader = self._reader()
         pieces = self._pieces(reader, order, start)
         windows = 0
@@ -192,8 +196,8 @@ class Stream(TrainData):
             report_findings(name, reader.tally)
 
     def _pieces(
-        self, reader: Reader, order: Sequence[int], start: Place
-    ) -> Iterator[tuple[Place, Piece]]:
+        self, reader: Reader, order: Sequence[int], start: Bookmark
+    ) -> Iterator[tuple[Bookmark, Piece]]:
         """Earlier files are not opened; earlier pieces of this one are read, but not tokenized."""
         for turn in range(start.file, len(order)):
             file = order[turn]
@@ -208,7 +212,7 @@ class Stream(TrainData):
             )
             for index, piece in enumerate(pieces):
                 if (turn, index) >= start and (file, index) >= self.start:
-                    yield Place(turn, index), piece
+                    yield Bookmark(turn, index), piece
 
     def _reader(self) -> Reader:
         return Reader(self._settings, self._encoder.end_text)

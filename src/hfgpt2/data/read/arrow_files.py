@@ -1,10 +1,10 @@
-"""Parquet and Arrow: a row is a document."""
+"""Parquet and Arrow, a few rows at a time and only the columns that are needed."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO
 
 from hfgpt2.data.read.columns import choose_column, joined_text, matching, steps_of, values_at
-from hfgpt2.data.read.sources import Source
+from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.read.text_files import Tally
 from hfgpt2.errors import UserError
 from hfgpt2.settings.limits import check_row_size
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _FEATHER_MAGIC = b"ARROW1"
 
 
-class ArrowTable:
+class ArrowFile:
     def __init__(self, raw: BinaryIO, kind: str) -> None:
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -45,8 +45,8 @@ class ArrowTable:
             yield from zip(*(a.to_pylist(maps_as_pydicts="lossy") for a in arrays), strict=True)
 
 
-def read_arrow(raw: BinaryIO, source: Source, wanted: str | None, tally: Tally) -> Iterator[str]:
-    table = ArrowTable(raw, source.kind)
+def read_arrow(raw: BinaryIO, source: DataFile, wanted: str | None, tally: Tally) -> Iterator[str]:
+    table = ArrowFile(raw, source.kind)
     column, steps = _choose(source.name, table.schema, wanted, tally)
     for number, (cell,) in enumerate(table.rows([column]), 1):
         place = f"{source.name}, row {number}"

@@ -2,20 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
-from typing import BinaryIO, TextIO
 
 import numpy as np
 
-from hfgpt2.data.read.arrow_files import read_arrow
-from hfgpt2.data.read.json_files import read_json
-from hfgpt2.data.read.sources import Source
-from hfgpt2.data.read.tables import read_csv
+from hfgpt2.data.read.rows import TABLE_KINDS, open_table
+from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.read.text_files import (
     Fragment,
+    Opener,
     Tally,
-    decoded,
     read_fasta,
     read_text,
     reading_text,
@@ -36,53 +33,38 @@ class Reader:
         self.settings = settings
         self.end_of_text = end_of_text
         self.tally = Tally()
-        self._raw: BinaryIO | None = None
+        self._file: Opener | None = None
         self._finished_bytes = 0
 
     @property
     def bytes_read(self) -> int:
         with suppress(ValueError):  # closed already
-            return self._finished_bytes + (self._raw.tell() if self._raw else 0)
+            return self._finished_bytes + (self._file.bytes_read if self._file else 0)
         return self._finished_bytes
 
-    def has_rows(self, source: Source) -> bool:
+    def has_rows(self, source: DataFile) -> bool:
         return self.settings.line_by_line if source.kind == "text" else source.kind != "fasta"
 
-    def fragments(self, source: Source) -> Iterator[Fragment]:
+    def fragments(self, source: DataFile) -> Iterator[Fragment]:
+        self._file = Opener(source, self.settings.encoding)
         with reading_text(source, self.settings.encoding):
-            yield from self._read(source)
-        self._raw = None
+            yield from self._read(self._file)
+        self._file = None
         self._finished_bytes += source.size
 
-    def _read(self, source: Source) -> Iterator[Fragment]:
-        name, column = source.name, self.settings.text_column
-        if source.kind == "csv":
-            streamed = self.settings.streaming
-            cells = read_csv(lambda: self._text(source), name, column, self.tally, streamed)
-            yield from ((cell, True) for cell in cells)
-        elif source.kind in ("parquet", "arrow"):
-            with source.open() as self._raw:
-                cells = read_arrow(self._raw, source, column, self.tally)
-                yield from ((cell, True) for cell in cells)
-        else:
-            with self._text(source) as text:
-                if source.kind == "json":
-                    yield from ((cell, True) for cell in read_json(text, name, column, self.tally))
-                elif source.kind == "fasta":
-                    yield from read_fasta(text, name, self.require_end(source), self.tally)
-                else:
-                    yield from read_text(text, name, self.settings)
+    def _read(self, file: Opener) -> Iterator[Fragment]:
+        source, settings = file.source, self.settings
+        if source.kind in TABLE_KINDS:
+            table = open_table(file, self.tally, streamed=settings.streaming)
+            yield from ((text, True) for text in table.texts(settings.text_column))
+            return
+        with file.text() as text:
+            if source.kind == "fasta":
+                yield from read_fasta(text, source.name, self.require_end(source), self.tally)
+            else:
+                yield from read_text(text, source.name, settings)
 
-    @contextmanager
-    def _text(self, source: Source) -> Iterator[TextIO]:
-        with source.open() as raw, decoded(raw, source, self.settings.encoding) as text:
-            outer, self._raw = self._raw, raw  # a TSV is read ahead while it is open
-            try:
-                yield text
-            finally:
-                self._raw = outer
-
-    def require_end(self, source: Source) -> str:
+    def require_end(self, source: DataFile) -> str:
         if self.end_of_text is None:
             raise UserError(
                 f"{source.name}: its documents need an end-of-text token between them, and the "
@@ -91,13 +73,18 @@ class Reader:
         return self.end_of_text
 
 
-def needs_end(following: Source | None) -> bool:
+def needs_end(following: DataFile | None) -> bool:
     """Whether a whole text takes an end-of-text token before this source. FASTA brings its own."""
     return following is not None and following.kind != "fasta"
 
 
 def read_pieces(
-    reader: Reader, source: Source, encoder: Encoder, *, more_follows: bool, size: int | None = None
+    reader: Reader,
+    source: DataFile,
+    encoder: Encoder,
+    *,
+    more_follows: bool,
+    size: int | None = None,
 ) -> Iterator[Piece]:
     """A row ends in one end-of-text token. A whole text does so only if other input follows."""
     size = size or PIECE_CHARACTERS

@@ -15,8 +15,8 @@ from typing import IO
 import xxhash
 
 from hfgpt2.data.read.folders import matches, walk
-from hfgpt2.data.read.sources import SIDECAR, Source, classify, local_source
-from hfgpt2.data.store.cache import Cache, beside, digest, has_several_ranks, writing_whole
+from hfgpt2.data.read.sources import SIDECAR, DataFile, classify, local_source
+from hfgpt2.data.store.cache import DataCache, beside, digest, has_several_ranks, writing_whole
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.stand_ins import refuse_stand_in
@@ -33,8 +33,12 @@ _spooled: dict[object, IO[bytes]] = {}
 
 
 def find_sources(
-    flag: str, names: Sequence[str], input_format: str, cache: Cache, apart: Sequence[Source] = ()
-) -> list[Source]:
+    flag: str,
+    names: Sequence[str],
+    input_format: str,
+    cache: DataCache,
+    apart: Sequence[DataFile] = (),
+) -> list[DataFile]:
     """Files in the order given; globs and folders sorted by name, without those in `apart`."""
     sources = []
     for name in names:
@@ -56,7 +60,9 @@ def find_sources(
     return sources
 
 
-def without(sources: Sequence[Source], validation: Sequence[Source], name: str) -> list[Source]:
+def without(
+    sources: Sequence[DataFile], validation: Sequence[DataFile], name: str
+) -> list[DataFile]:
     reserved = set(map(_place, validation))
     kept = [source for source in sources if _place(source) not in reserved]
     if not kept:
@@ -66,7 +72,7 @@ def without(sources: Sequence[Source], validation: Sequence[Source], name: str) 
     return kept
 
 
-def warn_of_repeats(train: Sequence[Source], validation: Sequence[Source]) -> None:
+def warn_of_repeats(train: Sequence[DataFile], validation: Sequence[DataFile]) -> None:
     """Files named one by one are read as named, since a repeat may be meant."""
     reserved = set(map(_place, validation))
     for place, count in Counter(map(_place, train)).items():
@@ -77,10 +83,10 @@ def warn_of_repeats(train: Sequence[Source], validation: Sequence[Source]) -> No
     _warn_of_copies(train, validation)
 
 
-def _warn_of_copies(train: Sequence[Source], validation: Sequence[Source]) -> None:
+def _warn_of_copies(train: Sequence[DataFile], validation: Sequence[DataFile]) -> None:
     """By their size and both ends, which is quick for any file."""
     sizes = Counter(source.size for source in (*train, *validation))
-    first: dict[tuple[int, str], Source] = {}
+    first: dict[tuple[int, str], DataFile] = {}
     copies = []
     for source in (*train, *validation):
         if source.size and sizes[source.size] > 1:
@@ -95,14 +101,14 @@ def _warn_of_copies(train: Sequence[Source], validation: Sequence[Source]) -> No
         )
 
 
-def _ends_digest(source: Source) -> str:
+def _ends_digest(source: DataFile) -> str:
     with source.open() as file:
         start = file.read(_COMPARED_BYTES)
         file.seek(max(source.size - _COMPARED_BYTES, len(start)))
         return xxhash.xxh3_128_hexdigest(start + file.read())
 
 
-def _place(source: Source) -> Path:
+def _place(source: DataFile) -> Path:
     return Path(source.path).resolve()
 
 
@@ -117,7 +123,7 @@ def _list(flag: str, name: str, files: Sequence[str]) -> None:
         )
 
 
-def _expand(flag: str, path: Path, input_format: str, cache: Cache) -> list[Path]:
+def _expand(flag: str, path: Path, input_format: str, cache: DataCache) -> list[Path]:
     if path.is_symlink():
         refuse_stand_in(path)
     files: set[Path] = set()
@@ -143,7 +149,7 @@ def _expand(flag: str, path: Path, input_format: str, cache: Cache) -> list[Path
     raise UserError(f"{flag} {path}: no such file. Check the path; it starts from {Path.cwd()}.")
 
 
-def folder_files(folder: Path, cache: Cache) -> list[Path]:
+def folder_files(folder: Path, cache: DataCache) -> list[Path]:
     """At any depth, without hidden files and the cache."""
     paths = [path for _, files in walk(folder) for path in files if not _is_cached(path, cache)]
     for path in paths:
@@ -153,11 +159,11 @@ def folder_files(folder: Path, cache: Cache) -> list[Path]:
     return [path for path in paths if path.is_file() or not path.exists()]
 
 
-def _is_cached(file: Path, cache: Cache) -> bool:
+def _is_cached(file: Path, cache: DataCache) -> bool:
     return file.parent.samefile(cache.folder)
 
 
-def _without_ours(path: Path, files: Sequence[Path], cache: Cache) -> list[Path]:
+def _without_ours(path: Path, files: Sequence[Path], cache: DataCache) -> list[Path]:
     """Tokens that were made from the text beside them would give that text twice."""
     files = [f for f in files if not (f.name.endswith(".bin" + SIDECAR) or _is_cached(f, cache))]
     others = [file for file in files if not _is_prepared(file)]
@@ -179,7 +185,7 @@ def _is_prepared(file: Path) -> bool:
     return file.suffix == ".bin" and beside(file, SIDECAR).exists()
 
 
-def _spool(name: str, cache: Cache) -> Path:
+def _spool(name: str, cache: DataCache) -> Path:
     if has_several_ranks():
         raise UserError(
             f"{name}: several ranks cannot share a pipe. Run hfgpt2 prepare on it first."
@@ -200,7 +206,7 @@ def _spool(name: str, cache: Cache) -> Path:
     return Path(f"/dev/fd/{_spooled[key].fileno()}")
 
 
-def sample_source(cache: Cache) -> Source:
+def sample_source(cache: DataCache) -> DataFile:
     """Python's language reference, a topic a document."""
     from pydoc_data.topics import topics
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
@@ -25,6 +25,7 @@ from hfgpt2.settings import limits
 
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _OPENS_LIST = re.compile(r'(?<!\\)"\s*:\s*\[')
+_ARRAY_A_LINE = re.compile(r"\[.*\][ \t]*\n\s*\[")  # as in chats that are bare lists of messages
 _ROWS_IN_A_WRAPPER = 4  # an object around all the rows may be as large as so many of the largest
 _DECODER = json.JSONDecoder(
     parse_int=str,  # numbers stay as they were typed
@@ -70,11 +71,15 @@ def read_json(text: TextIO, name: str, wanted: str | None, tally: Tally) -> Iter
         yield whole_characters(cell or "", place)
 
 
-def json_rows(text: TextIO, name: str, wanted: str | None) -> Iterator[tuple[int, Any]]:
-    """Each row with the line on which it, or the object that wraps it, begins."""
+def json_rows(
+    text: TextIO, name: str, wanted: str | None, is_row: Callable[[object], bool] = lambda _: False
+) -> Iterator[tuple[int, Any]]:
+    """Each row with the line on which it, or the object that wraps it, begins. `is_row` tells a
+    file's only row from such an object."""
     values = _values(text, name)
     first = list(islice(values, 2))
-    if len(first) == 1 and (inner := _wrapped_rows(first[0][1], wanted, name)):
+    may_wrap = len(first) == 1 and not is_row(first[0][1])
+    if may_wrap and (inner := _wrapped_rows(first[0][1], wanted, name)):
         return ((first[0][0], row) for row in inner)
     return chain(first, values)
 
@@ -174,6 +179,7 @@ def _values(text: TextIO, name: str) -> Iterator[tuple[int, Any]]:
             if in_array:
                 raise UserError(f"{name}: the JSON array is cut off. Copy the file again.")
             return
+        started = started or bool(_ARRAY_A_LINE.match(buffer, at))
         if buffer[at] == ("]" if in_array else "[") and (in_array or not started):
             at, in_array, started = at + 1, not in_array, True
             continue

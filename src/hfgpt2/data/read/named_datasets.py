@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hfgpt2.data.read.finding import folder_files
-from hfgpt2.data.read.sources import Source, classify, local_source
-from hfgpt2.data.store.cache import Cache, digest, write_json
+from hfgpt2.data.read.sources import DataFile, classify, local_source
+from hfgpt2.data.store.cache import DataCache, digest, write_json
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.paths import user_path
@@ -33,7 +33,7 @@ _CARD_FILES = ("README.md", "dataset_info.json", "dataset_infos.json")
 
 
 @dataclass(frozen=True)
-class HubFile(Source):
+class HubFile(DataFile):
     repo: str
     revision: str
     blob: str
@@ -72,7 +72,7 @@ class HubFile(Source):
             return None
         return user_path(self.cache_dir or constants.HF_HUB_CACHE)
 
-    def digest(self, cache: Cache) -> str:
+    def digest(self, cache: DataCache) -> str:
         return self.blob
 
 
@@ -84,11 +84,11 @@ def hub_id(name: str | None) -> str | None:
 
 
 def find_splits(
-    settings: DataSettings, cache: Cache, cache_dir: str | None, token: str | None
-) -> tuple[list[Source], list[Source]]:
+    settings: DataSettings, cache: DataCache, cache_dir: str | None, token: str | None
+) -> tuple[list[DataFile], list[DataFile]]:
     """The training and the validation files."""
     assert settings.dataset_name
-    splits: dict[str, list[Source]]
+    splits: dict[str, list[DataFile]]
     if repo := hub_id(settings.dataset_name):
         if repo != settings.dataset_name:
             logger.info("--dataset_name %s is now %s.", settings.dataset_name, repo)
@@ -125,7 +125,7 @@ def _hub_file(repo: str, path: str, **details: Any) -> HubFile:
     return HubFile(f"{repo}/{path}", path, kind, compression, repo=repo, **details)
 
 
-def _local_listing(settings: DataSettings, cache: Cache) -> dict[str, list[Any]]:
+def _local_listing(settings: DataSettings, cache: DataCache) -> dict[str, list[Any]]:
     folder = user_path(str(settings.dataset_name))
     if not folder.is_dir():
         raise UserError(f"--dataset_name {folder}: this is a file. Give it as --train_file.")
@@ -169,7 +169,7 @@ def _saved_files(folder: Path) -> list[Path]:
 
 
 def _data_files(
-    name: str, settings: DataSettings, cache: Cache, token: str | None
+    name: str, settings: DataSettings, cache: DataCache, token: str | None
 ) -> dict[str, list[str]]:
     from datasets import load_dataset_builder
 
@@ -186,7 +186,7 @@ def _data_files(
 
 
 def _hub_listing(
-    repo: str, settings: DataSettings, cache: Cache, token: str | None
+    repo: str, settings: DataSettings, cache: DataCache, token: str | None
 ) -> dict[str, list[dict[str, Any]]]:
     """The last listing is kept, so that what is already tokenized also trains offline."""
     from huggingface_hub import HfFileSystem

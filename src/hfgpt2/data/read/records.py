@@ -5,12 +5,9 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple
 
-from hfgpt2.data.read.arrow_files import ArrowTable
 from hfgpt2.data.read.columns import (
     SAMPLE_ROWS,
     choose_column,
@@ -24,19 +21,15 @@ from hfgpt2.data.read.columns import (
     steps_of,
     values_at,
 )
-from hfgpt2.data.read.json_files import json_rows, whole_characters
-from hfgpt2.data.read.sources import Source
-from hfgpt2.data.read.tables import csv_rows, is_table
-from hfgpt2.data.read.text_files import Tally, decoded, read_lines, reading_text
+from hfgpt2.data.read.json_files import whole_characters
+from hfgpt2.data.read.rows import Row, Wanted, open_table
+from hfgpt2.data.read.sources import DataFile
+from hfgpt2.data.read.tables import is_table
+from hfgpt2.data.read.text_files import Opener, Tally, read_lines, reading_text
 from hfgpt2.errors import UserError
 from hfgpt2.settings.limits import check_row_size
 
 logger = logging.getLogger(__name__)
-
-_MOST_LATER_KEYS = 100
-
-# The header, and each row's number and cells. A blank line has none.
-Table = tuple[list[str], list[tuple[int, list[Any]]]]
 
 
 @dataclass(frozen=True)
@@ -73,15 +66,15 @@ class Unlabelled(UserError):
 
 
 def read_records(
-    sources: Sequence[Source], columns: Columns, encoding: str, *, labelled: bool
+    sources: Sequence[DataFile], columns: Columns, encoding: str, *, labelled: bool
 ) -> list[Record]:
     """Without `labelled`, labels are not read and an empty row is a row like any other."""
     records: list[Record] = []
     for source in sources:
         tally = Tally()
         with reading_text(source, encoding):
-            table = _read_table(source, columns, encoding, tally, labelled)
-        found = list(_records(source, table, columns, tally, labelled)) if table[1] else []
+            header, rows = _header_and_rows(Opener(source, encoding), columns, tally, labelled)
+        found = list(_records(source, header, rows, columns, tally, labelled)) if rows else []
         if not found:
             raise UserError(f"{source.name}: it has no rows. Name a file with a header and rows.")
         if records and (found[0].pair is None) != (records[0].pair is None):
@@ -100,36 +93,24 @@ def read_records(
     return records
 
 
-def _read_table(
-    source: Source, columns: Columns, encoding: str, tally: Tally, labelled: bool
-) -> Table:
-    @contextmanager
-    def reopen() -> Iterator[TextIO]:
-        with source.open() as raw, decoded(raw, source, encoding) as text:
-            yield text
-
-    if source.kind in ("parquet", "arrow"):
-        return _with_paths(_arrow_table(source), columns, source.name)
-    if source.kind == "json":
-        with reopen() as text:
-            table = _json_table(json_rows(text, source.name, columns.text), columns)
-        return _with_paths(table, columns, source.name)
-    if source.kind not in ("csv", "text"):
-        raise UserError(f"{source.name}: this is no table. Give a TSV, CSV or JSONL file.")
-    if source.kind == "text" and not labelled:
-        with reopen() as text:
-            lines = [line for line in read_lines(text, source.name) if line]
+def _header_and_rows(
+    file: Opener, columns: Columns, tally: Tally, labelled: bool
+) -> tuple[list[str], list[Row]]:
+    name, kind = file.source.name, file.source.kind
+    if kind == "text" and not labelled:
+        with file.text() as text:
+            lines = [line for line in read_lines(text, name) if line]
         if lines and not _has_header(lines[:SAMPLE_ROWS], columns):
-            return [columns.text or "text"], [(at, [line]) for at, line in enumerate(lines, 1)]
-    delimiter, rows = csv_rows(reopen, source.name, columns.is_header, tally)
-    _, header = next(rows, (0, []))
-    body = list(rows)
-    if delimiter != "," and (long := [at for at, row in body if "\n" in "".join(row)]):
-        logger.warning(
-            "%s: rows whose quoted text spans several lines: %s, the first at line %d.",
-            *(source.name, f"{len(long):,}", long[0]),
-        )
-    return header, body
+            column = columns.text or "text"
+            numbered = enumerate(lines, 1)
+            return [column], [Row({column: line}, f"{name}, line {at}") for at, line in numbered]
+    table = open_table(file, tally)
+    rows = list(table.rows(Wanted(columns.is_header, columns.text)))
+    header = table.header or list(dict.fromkeys(key for row in rows for key in row.cells))
+    if kind not in ("csv", "text"):
+        for path in filter(None, (columns.text, columns.pair, columns.label)):
+            _add_path(header, rows, path, is_label=path == columns.label)
+    return header, rows
 
 
 def _has_header(lines: list[str], columns: Columns) -> bool:
@@ -147,83 +128,63 @@ def _has_header(lines: list[str], columns: Columns) -> bool:
     return False
 
 
-def _json_table(rows: Iterator[tuple[int, Any]], columns: Columns) -> Table:
-    objects = [
-        (line, row if isinstance(row, dict) else {columns.text or "text": row})
-        for line, row in rows
-    ]
-    # Every row may have keys of its own, too many to give each a column.
-    first = dict.fromkeys(key for _, row in objects[:SAMPLE_ROWS] for key in row)
-    later = list(dict.fromkeys(key for _, row in objects for key in row if key not in first))
-    wanted = columns.texts(later) + columns.labels(later)
-    wanted += matching(later, columns.pair or "text_b")
-    for path in filter(None, (columns.text, columns.pair, columns.label)):
-        wanted += matching(later, path.partition(".")[0])
-    header = list(dict.fromkeys([*first, *(later[at] for at in wanted), *later[:_MOST_LATER_KEYS]]))
-    return header, [(line, [row.get(key) for key in header]) for line, row in objects]
-
-
-def _arrow_table(source: Source) -> Table:
-    with source.open() as raw:
-        table = ArrowTable(raw, source.kind)
-        return table.schema.names, list(enumerate(map(list, table.rows()), 1))
-
-
-def _with_paths(table: Table, columns: Columns, name: str) -> Table:
-    """With a column for each flag that leads into an object or a list."""
-    header, rows = table
-    for path in filter(None, (columns.text, columns.pair, columns.label)):
-        named = matching(header, path)
-        steps = [header[named[0]]] if named else steps_of(path)
-        if named and not any(isinstance(row[named[0]], list) for _, row in rows):
-            continue
-        found = [values_at(dict(zip(header, row, strict=True)), steps) for _, row in rows]
-        if not any(found):
-            continue
-        at = named[0] if named else len(header)
-        header[at : at + 1] = [path]
-        for count, ((_, row), values) in enumerate(zip(rows, found, strict=True), 1):
-            if path != columns.label:
-                values = [joined_text(values, path, f"{name}, row {count}")]
-            row[at : at + 1] = values if len(values) == 1 else [values or None]
-    return header, rows
+def _add_path(header: list[str], rows: list[Row], path: str, *, is_label: bool) -> None:
+    """As a column of its own, if it leads into an object or a list."""
+    named = matching(header, path)
+    steps = [header[named[0]]] if named else steps_of(path)
+    if named and not any(isinstance(row.cells.get(steps[0]), list) for row in rows):
+        return
+    found = [values_at(row.cells, steps) for row in rows]
+    if not any(found):
+        return
+    at = named[0] if named else len(header)
+    header[at : at + 1] = [path]
+    for row, values in zip(rows, found, strict=True):
+        if not is_label:
+            values = [joined_text(values, path, row.place)]
+        row.cells[path] = values[0] if len(values) == 1 else values or None
 
 
 def _records(
-    source: Source, table: Table, columns: Columns, tally: Tally, labelled: bool
+    source: DataFile,
+    header: list[str],
+    rows: list[Row],
+    columns: Columns,
+    tally: Tally,
+    labelled: bool,
 ) -> Iterator[Record]:
-    header, rows = table
-    text, pair, label = _choose_columns(source, table, columns, tally, labelled)
-    unit = "row" if source.kind in ("parquet", "arrow") else "line"
-    shares_lines = len({number for number, _ in rows}) < len(rows)  # as in a JSON array
-    for count, (number, row) in enumerate(rows, 1):
-        place = f"{source.name}, row {count}" if shares_lines else f"{source.name}, {unit} {number}"
-        is_empty = all(cell is None or not str(cell).strip() for cell in row)
-        # In a table of one column, a blank line is how an empty text is written.
-        if is_empty and (labelled or (not row and len(header) > 1)):
+    chosen = _choose_columns(source, header, rows, columns, tally, labelled)
+    text, pair, label = (None if at is None else header[at] for at in chosen)
+    # In a table of one column, a blank line is how an empty text is written.
+    skips_blank_lines = source.kind in ("csv", "text") and len(header) > 1
+    for row in rows:
+        cells, place = row
+        if row.is_empty and (labelled or (skips_blank_lines and not cells)):
             tally.skipped["empty rows" if labelled else "blank lines"] += 1
             continue
-        cells = row or [""]
         yield Record(
-            _cell(cells[text], place),
-            None if pair is None else _cell(cells[pair], place),
-            None if label is None else _cell(cells[label], place),
+            _cell(cells.get(text or ""), place),
+            None if pair is None else _cell(cells.get(pair), place),
+            None if label is None else _cell(cells.get(label), place),
             place,
         )
 
 
 def _choose_columns(
-    source: Source, table: Table, columns: Columns, tally: Tally, labelled: bool
+    source: DataFile,
+    header: list[str],
+    rows: list[Row],
+    columns: Columns,
+    tally: Tally,
+    labelled: bool,
 ) -> tuple[int, int | None, int | None]:
-    header, rows = table
-    names = listed(header)
+    names, first_rows = listed(header), [row.cells for row in rows[:SAMPLE_ROWS]]
 
     def only(found: list[int], name: str, flag: str, needed: bool) -> int | None:
         if len(found) == 1 or not (found or needed):
             return found[0] if found else None
         cause = "several columns are" if found else "no column is"
         error = Unlabelled if flag == "--label_column" and not found else UserError
-        first_rows = (dict(zip(header, row, strict=False)) for _, row in rows[:SAMPLE_ROWS])
         paths = listed(nested_paths(first_rows))
         raise error(
             f"{source.name}: {cause} named {name!r}. Its columns are {names}"
@@ -237,21 +198,29 @@ def _choose_columns(
     if text is None:
         # Were the first line a text, taking it for a header would shift every prediction.
         may_guess = source.kind not in ("csv", "text") or labels or "sentence" in header
-        sample = [row for _, row in islice(rows, SAMPLE_ROWS) if row] if may_guess else []
-        others = [at for at in range(len(header)) if at not in chain(labels, pairs)]
-        with_prose = [at for at in others if any(is_prose(row[at]) for row in sample)]
-        nested = nested_paths({header[at]: row[at] for at in others} for row in sample)
-        text = choose_column(source.name, header, with_prose, None, tally, nested)
-        unseen = [at for at in others if all(is_blank(row[at]) for row in sample)]
-        for count, row in enumerate((row for _, row in rows if row and unseen), 1):
-            cells = {header[at]: row[at] for at in unseen}
-            refuse_other_text(f"{source.name}, row {count}", header[text], row[text], cells)
+        others = set(header) - {header[at] for at in (*labels, *pairs)}
+        sample = [_among(others, cells) for cells in first_rows] if may_guess else []
+        text = _sole_text(source.name, header, sample, tally)
+        unseen = others - {key for cells in sample for key in cells if not is_blank(cells[key])}
+        for count, (cells, _) in enumerate((row for row in rows if row.cells and unseen), 1):
+            place, own = f"{source.name}, row {count}", cells.get(header[text])
+            refuse_other_text(place, header[text], own, _among(unseen, cells))
     if text == label or (columns.pair and pair in (text, label)):
         raise UserError(f"{source.name}: two flags name the same column. Its columns are {names}.")
     return text, None if pair == text else pair, label
 
 
-def _cell(value: Any, place: str) -> str:
+def _among(columns: set[str], cells: dict[str, object]) -> dict[str, object]:
+    return {key: cell for key, cell in cells.items() if key in columns}
+
+
+def _sole_text(name: str, header: list[str], sample: list[dict[str, object]], tally: Tally) -> int:
+    has_prose = {key for cells in sample for key in cells if is_prose(cells[key])}
+    with_prose = [at for at, key in enumerate(header) if key in has_prose]
+    return choose_column(name, header, with_prose, None, tally, nested_paths(sample))
+
+
+def _cell(value: object, place: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise UserError(
             f"{place}: found {str(value)[:40]!r} in place of a text or a label. Give one value."

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hfgpt2.data.store.cache import Cache, digest, file_digest, write_json
+from hfgpt2.data.store.cache import DataCache, digest, file_digest, write_json
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.stand_ins import refuse_stand_in
 
@@ -46,7 +46,7 @@ _DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.Ba
 
 
 @dataclass(frozen=True)
-class Source:
+class DataFile:
     name: str  # for messages
     path: str
     kind: str
@@ -81,14 +81,14 @@ class Source:
         """Where reading it would first store a copy."""
         return None
 
-    def digest(self, cache: Cache) -> str:
+    def digest(self, cache: DataCache) -> str:
         """A hash of the content. That of a large file is remembered until the file is touched."""
         if not self._digests:
             is_quick = self.size < _REHASH_BELOW_BYTES or self.path.startswith("/dev/")
             self._digests.append(self._hash() if is_quick else self._remembered_hash(cache))
         return self._digests[0]
 
-    def _remembered_hash(self, cache: Cache) -> str:
+    def _remembered_hash(self, cache: DataCache) -> str:
         stat = Path(self.path).stat()
         identity = digest(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         with cache.entry(f"hash-{identity}.json") as memo:
@@ -120,7 +120,7 @@ def classify(name: str) -> tuple[str | None, str]:
     return "npy" if stem.endswith(".tar") else KINDS.get(Path(stem).suffix), ending
 
 
-def local_source(path: Path, input_format: str = "auto", name: str | None = None) -> Source:
+def local_source(path: Path, input_format: str = "auto", name: str | None = None) -> DataFile:
     name = name or str(path)
     if path.suffix.lower() in (*_ARCHIVES, ".tar"):
         raise UserError(f"{name}: this is an archive. Unpack it, and name the folder.")
@@ -144,7 +144,7 @@ def local_source(path: Path, input_format: str = "auto", name: str | None = None
     if compression and kind in ("bin", "map", "parquet", "arrow"):
         raise UserError(f"{name}: this kind is read in place. Decompress it first.")
     stat = path.stat()
-    return Source(name, str(path), kind, compression, stat.st_size, modified_ns=stat.st_mtime_ns)
+    return DataFile(name, str(path), kind, compression, stat.st_size, modified_ns=stat.st_mtime_ns)
 
 
 def _unnamed_kind(name: str, file: BinaryIO, compression: str) -> str:

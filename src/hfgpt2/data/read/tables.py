@@ -1,4 +1,4 @@
-"""CSV and TSV: a row is a document."""
+"""CSV and TSV: the header, the delimiter and the quoting, as found in the file."""
 
 import csv
 import logging
@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import TextIO
 
-from hfgpt2.data.read.arrow_files import read_arrow as read_arrow
 from hfgpt2.data.read.columns import (
     SAMPLE_ROWS,
     NoTextColumn,
@@ -19,7 +18,6 @@ from hfgpt2.data.read.columns import (
     matching,
     refuse_other_text,
 )
-from hfgpt2.data.read.quoting import OPENS_QUOTATION, has_quoting
 from hfgpt2.data.read.text_files import Tally, read_lines
 from hfgpt2.errors import UserError
 from hfgpt2.settings import limits
@@ -31,8 +29,11 @@ _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
 _LONGEST_HEADER = 1 << 16
 _MOST_TITLES = 8
+# Up to such a line, both readings give the same rows.
+_OPENS_QUOTATION = re.compile(r'(^|\t) *"')
+_NEEDLESSLY_QUOTED = re.compile(r'(^|\t)"[^",;\t]+"(\t|$)')
 
-Row = tuple[int, list[str]]  # with its line
+NumberedCells = tuple[int, list[str]]  # a row with its line
 
 
 def read_csv(
@@ -71,7 +72,7 @@ def csv_rows(
     is_header: Callable[[list[str]], bool],
     tally: Tally,
     streamed: bool = False,
-) -> tuple[str, Iterator[Row]]:
+) -> tuple[str, Iterator[NumberedCells]]:
     """The delimiter, and each row from the header on with its line. A blank line has no cells.
     If it is `streamed`, the file is never read far ahead."""
     csv.field_size_limit(limits.MOST_ROW_CHARACTERS)
@@ -179,7 +180,7 @@ class _Parser:
         self.name, self.line = name, line  # that of the next row
         self._delimiter, self._skips_spaces, self._width = delimiter, skips_spaces, 0
 
-    def rows(self, lines: Iterator[str], *, quoted: bool) -> Iterator[Row]:
+    def rows(self, lines: Iterator[str], *, quoted: bool) -> Iterator[NumberedCells]:
         reader = csv.reader(
             lines,
             delimiter=self._delimiter,
@@ -206,7 +207,9 @@ class _Parser:
             raise UserError(f"{place}: {error}. {fix}") from error
 
 
-def _tsv_rows(parser: _Parser, lines: Callable[[], Iterator[str]], streamed: bool) -> Iterator[Row]:
+def _tsv_rows(
+    parser: _Parser, lines: Callable[[], Iterator[str]], streamed: bool
+) -> Iterator[NumberedCells]:
     """Whether quotation marks are text is settled only once a cell begins with one: by the whole
     file or, in a stream, by the lines that follow."""
     rest, header_line = lines(), parser.line
@@ -215,7 +218,7 @@ def _tsv_rows(parser: _Parser, lines: Callable[[], Iterator[str]], streamed: boo
 
     def unquoted() -> Iterator[str]:
         for line in chain([header], rest):
-            if '"' in line and OPENS_QUOTATION.search(line):
+            if '"' in line and _OPENS_QUOTATION.search(line):
                 ahead.append(line)
                 return
             yield line
@@ -224,14 +227,14 @@ def _tsv_rows(parser: _Parser, lines: Callable[[], Iterator[str]], streamed: boo
     if not ahead:
         return
     if not streamed:
-        yield from parser.rows(chain(ahead, rest), quoted=has_quoting(lines))
+        yield from parser.rows(chain(ahead, rest), quoted=_has_quoting(lines))
         return
     size = 0
     while size < LOOKAHEAD_CHARACTERS and (line := next(rest, "")):
         ahead.append(line)
         size += len(line)
     seen = ahead if parser.line == header_line else [header, *ahead]
-    quoted = has_quoting(lambda: iter(seen), is_whole=size < LOOKAHEAD_CHARACTERS)
+    quoted = _has_quoting(lambda: iter(seen), is_whole=size < LOOKAHEAD_CHARACTERS)
     try:
         yield from parser.rows(chain(ahead, rest), quoted=quoted)
     except _MisplacedQuotation:
@@ -240,3 +243,30 @@ def _tsv_rows(parser: _Parser, lines: Callable[[], Iterator[str]], streamed: boo
             *(parser.name, parser.line),
         )
         yield from parser.rows(islice(lines(), parser.line - header_line, None), quoted=False)
+
+
+def _has_quoting(lines: Callable[[], Iterator[str]], is_whole: bool = True) -> bool:
+    """Spreadsheets quote the cells of a TSV, while in UER-py's files a quotation mark is text.
+    `lines` begin with the header. Unless they are the whole file, they may end inside a cell."""
+    try:
+        for _ in csv.reader(lines(), delimiter="\t", strict=True):
+            pass
+    except csv.Error as error:
+        if is_whole or "end of data" not in str(error):
+            return False
+    rest = lines()
+    header = next(rest)
+    is_uer, is_raw = bool(matching(header.split("\t"), "text_a")), False
+    if '"' in header or not ("\t" in header or is_uer):
+        return True
+    for line in rest:
+        if "\t" in header and line.strip() and line.count("\t") != header.count("\t"):
+            return True  # some cell holds a tab or a line break
+        # Each line is a whole row, so a quotation left open would swallow the next one.
+        is_raw = is_raw or any(map(_is_left_open, line.split("\t")))
+        is_raw = is_raw or (is_uer and bool(_NEEDLESSLY_QUOTED.search(line)))
+    return not is_raw
+
+
+def _is_left_open(cell: str) -> bool:
+    return cell.startswith('"') and cell.count('"') % 2 == 1

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain
 from typing import BinaryIO, TextIO
 
-from hfgpt2.data.read.sources import Source, decompressed
+from hfgpt2.data.read.sources import DataFile, decompressed
 from hfgpt2.errors import UserError
 from hfgpt2.settings import limits
 from hfgpt2.settings.data import DataSettings
@@ -43,12 +43,38 @@ class Tally:
             logger.warning("%s: skipped %s: %s.", name, what, f"{count:,}")
 
 
-def decoded(raw: BinaryIO, source: Source, encoding: str) -> TextIO:
+def decoded(raw: BinaryIO, source: DataFile, encoding: str) -> TextIO:
     return io.TextIOWrapper(decompressed(raw, source.compression), encoding=encoding)
 
 
+class Opener:
+    """Opens a file, as often as its format needs, and knows how far it has been read."""
+
+    def __init__(self, source: DataFile, encoding: str) -> None:
+        self.source, self.encoding = source, encoding
+        self._raw: BinaryIO | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        return self._raw.tell() if self._raw else 0
+
+    @contextmanager
+    def binary(self) -> Iterator[BinaryIO]:
+        with self.source.open() as raw:
+            outer, self._raw = self._raw, raw  # a TSV is read ahead while it is open
+            try:
+                yield raw
+            finally:
+                self._raw = outer
+
+    @contextmanager
+    def text(self) -> Iterator[TextIO]:
+        with self.binary() as raw, decoded(raw, self.source, self.encoding) as text:
+            yield text
+
+
 @contextmanager
-def reading_text(source: Source, encoding: str) -> Iterator[None]:
+def reading_text(source: DataFile, encoding: str) -> Iterator[None]:
     """Gives a failure to read or decode this source its message."""
     with source.reading():
         try:

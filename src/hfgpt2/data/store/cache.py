@@ -38,7 +38,7 @@ def has_several_ranks() -> bool:
     return place().world_size > 1
 
 
-class Cache:
+class DataCache:
     """Entries are named after their content. Ranks meet here before their process group exists,
     so one can work for hours while the others wait on a lock that has no timeout."""
 
@@ -56,7 +56,7 @@ class Cache:
             raise UserError(f"{folder}: cannot write here. Choose another folder.")
 
     @classmethod
-    def at(cls, cache_dir: str | None, overwrite: bool = False) -> "Cache":
+    def at(cls, cache_dir: str | None, overwrite: bool = False) -> "DataCache":
         from huggingface_hub.constants import HF_HOME
 
         root = cache_dir or os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")

@@ -11,9 +11,9 @@ import numpy as np
 
 from hfgpt2.data.inspection import inspect_sources, show_example
 from hfgpt2.data.overlap import warn_of_shared_tokens
-from hfgpt2.data.read.sources import SIDECAR, Source
-from hfgpt2.data.splits import Split, describe_source, find_all_sources, hold_out, load_split
-from hfgpt2.data.store.cache import Cache, beside, digest, require_space, write_json, writing
+from hfgpt2.data.read.sources import SIDECAR, DataFile
+from hfgpt2.data.splits import TokenSplit, describe_source, find_all_sources, hold_out, load_split
+from hfgpt2.data.store.cache import DataCache, beside, digest, require_space, write_json, writing
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.data.store.token_files import SIDECAR_VERSION, read_sidecar
 from hfgpt2.data.store.tokenizing import progress_bar, text_fingerprint
@@ -40,7 +40,7 @@ def prepare(
     token: str | None,
 ) -> dict[str, Any]:
     """Returns each file's JSON, by the file's name."""
-    cache = Cache.at(cache_dir, settings.overwrite_cache)
+    cache = DataCache.at(cache_dir, settings.overwrite_cache)
     encoder = Encoder(tokenizer)
     train_files, validation_files = find_all_sources(settings, cache, cache_dir, token)
     if not train_files:
@@ -65,7 +65,7 @@ def prepare(
             logger.info("%s is prepared already.", folder)
         else:
             # The tokens grow inside the folder and are then renamed, so they are stored once.
-            work = Cache(folder / _WORK, settings.overwrite_cache)
+            work = DataCache(folder / _WORK, settings.overwrite_cache)
             splits = _load(train_files, validation_files, settings, encoder, work)
             files = {"train.bin": train_files, "val.bin": validation_files or train_files}
             sidecars = {
@@ -103,13 +103,13 @@ def _is_done(folder: Path, key: str) -> bool:
 
 
 def _load(
-    train_files: Sequence[Source],
-    validation_files: Sequence[Source],
+    train_files: Sequence[DataFile],
+    validation_files: Sequence[DataFile],
     settings: DataSettings,
     encoder: Encoder,
-    work: Cache,
-) -> dict[str, Split]:
-    def load(files: Sequence[Source]) -> Split:
+    work: DataCache,
+) -> dict[str, TokenSplit]:
+    def load(files: Sequence[DataFile]) -> TokenSplit:
         # The sidecar vouches for the tokenizer, so the ids must suit a pretrained model.
         return load_split(files, settings, encoder, encoder.size, work, pretrained=True)
 
@@ -124,8 +124,8 @@ def _load(
 
 
 def _sidecar(
-    split: Split,
-    sources: Sequence[Source],
+    split: TokenSplit,
+    sources: Sequence[DataFile],
     settings: DataSettings,
     tokenizer: Any,
     encoder: Encoder,
@@ -149,7 +149,11 @@ def _sidecar(
 
 
 def _publish(
-    splits: dict[str, Split], sidecars: dict[str, Any], folder: Path, work: Path, dtype: np.dtype
+    splits: dict[str, TokenSplit],
+    sidecars: dict[str, Any],
+    folder: Path,
+    work: Path,
+    dtype: np.dtype,
 ) -> None:
     """Nothing takes its final name until all is on disk. val.bin comes first in `splits`."""
     for name, split in splits.items():

@@ -8,8 +8,8 @@ from typing import IO, BinaryIO
 
 import numpy as np
 
-from hfgpt2.data.read.sources import Source, decompressed
-from hfgpt2.data.store.cache import Cache, require_space, writing_whole
+from hfgpt2.data.read.sources import DataFile, decompressed
+from hfgpt2.data.store.cache import DataCache, require_space, writing_whole
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 
@@ -17,7 +17,7 @@ _JOINED_TYPE = np.dtype("<i4")
 _COPIED_BYTES = 1 << 23
 
 
-def unpacked(source: Source, encoder: Encoder, cache: Cache) -> Path:
+def unpacked(source: DataFile, encoder: Encoder, cache: DataCache) -> Path:
     """A .npy in the cache."""
     is_zip = source.kind == "npz"
     ending = f"-{encoder.end_id}.npy" if is_zip else ".npy"
@@ -32,7 +32,7 @@ def unpacked(source: Source, encoder: Encoder, cache: Cache) -> Path:
     return path
 
 
-def _decompress(raw: BinaryIO, file: BinaryIO, source: Source) -> None:
+def _decompress(raw: BinaryIO, file: BinaryIO, source: DataFile) -> None:
     packed = decompressed(raw, source.compression)
     if packed.peek(6)[:6] != np.lib.format.MAGIC_PREFIX:
         raise UserError(

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from hfgpt2.data.read.sources import SIDECAR, Source
-from hfgpt2.data.store.cache import Cache, beside
+from hfgpt2.data.read.sources import SIDECAR, DataFile
+from hfgpt2.data.store.cache import DataCache, beside
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.data.store.token_archives import unpacked
-from hfgpt2.data.store.tokens import CHECK_WHOLE_UP_TO_TOKENS as CHECK_WHOLE_UP_TO_TOKENS
 from hfgpt2.data.store.tokens import SCAN_TOKENS, TokenFile, stamp_of
 from hfgpt2.errors import UserError
 
@@ -26,7 +25,7 @@ _BYTE_VALUES = 256
 
 
 def open_token_file(
-    source: Source, encoder: Encoder, vocab_size: int, row_length: int | None, cache: Cache
+    source: DataFile, encoder: Encoder, vocab_size: int, row_length: int | None, cache: DataCache
 ) -> TokenFile:
     is_packed = source.compression or source.kind == "npz"
     path = unpacked(source, encoder, cache) if is_packed else Path(source.path)

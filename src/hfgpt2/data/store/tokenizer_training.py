@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hfgpt2.data.read.documents import Reader
-from hfgpt2.data.read.sources import TOKEN_KINDS, Source
+from hfgpt2.data.read.sources import TOKEN_KINDS, DataFile
 from hfgpt2.data.splits import find_all_sources, names_of, no_text
-from hfgpt2.data.store.cache import Cache, writing_whole
+from hfgpt2.data.store.cache import DataCache, writing_whole
 from hfgpt2.data.store.tokenizing import text_fingerprint
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
@@ -26,7 +26,7 @@ def train_tokenizer(settings: DataSettings, *, cache_dir: str | None, token: str
 
     size = settings.train_tokenizer
     assert size is not None
-    cache = Cache.at(cache_dir, settings.overwrite_cache)
+    cache = DataCache.at(cache_dir, settings.overwrite_cache)
     sources, _ = find_all_sources(settings, cache, cache_dir, token)
     if not sources or any(source.kind in TOKEN_KINDS for source in sources):
         raise UserError(
@@ -65,7 +65,7 @@ def _learn(texts: Iterator[str], size: int) -> Any:
     return tokenizer
 
 
-def _texts(sources: Sequence[Source], settings: DataSettings) -> Iterator[str]:
+def _texts(sources: Sequence[DataFile], settings: DataSettings) -> Iterator[str]:
     """All the text or, if there is too much, the beginning of each file."""
     reader = Reader(settings, END_OF_TEXT)
     total_bytes = sum(source.size for source in sources)

@@ -18,10 +18,10 @@ from tqdm import tqdm
 
 from hfgpt2.data.inspection import inspect_sources
 from hfgpt2.data.read.documents import Reader, needs_end, read_pieces
-from hfgpt2.data.read.sources import Source
+from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.read.text_files import Tally
 from hfgpt2.data.store.cache import (
-    Cache,
+    DataCache,
     beside,
     digest,
     file_digest,
@@ -42,14 +42,14 @@ _PIECE_OVERHEAD = 32  # in characters, so that a chunk of short lines is no larg
 
 
 def text_fingerprint(
-    sources: Sequence[Source], settings: DataSettings, cache: Cache, *others: Any
+    sources: Sequence[DataFile], settings: DataSettings, cache: DataCache, *others: Any
 ) -> str:
     contents = [(source.kind, source.digest(cache)) for source in sources]
     reading = (settings.text_column, settings.line_by_line, settings.keep_linebreaks)
     return digest(contents, reading, settings.encoding, others)
 
 
-def estimated_tokens(sources: Sequence[Source]) -> float:
+def estimated_tokens(sources: Sequence[DataFile]) -> float:
     """As in English: 4.4 bytes a token, or 2.7 compressed."""
     return sum(s.size / (2.7 if s.compression or s.kind == "parquet" else 4.4) for s in sources)
 
@@ -121,10 +121,10 @@ def _map_chunk(chunk: list[Piece], encoder: Encoder) -> np.ndarray:
 
 
 def tokenize(
-    sources: Sequence[Source],
+    sources: Sequence[DataFile],
     settings: DataSettings,
     encoder: Encoder,
-    cache: Cache,
+    cache: DataCache,
     more_follows: bool,
 ) -> tuple[TokenFile, Tally]:
     """The sources' tokens, from the cache if they are there."""
@@ -152,7 +152,7 @@ def _is_whole(path: Path, record: Path) -> bool:
     return json.loads(record.read_bytes())["bytes"] == path.stat().st_size
 
 
-def _is_checked(record: Path, sources: Sequence[Source]) -> bool:
+def _is_checked(record: Path, sources: Sequence[DataFile]) -> bool:
     """An entry without the mark may come from a wrongly guessed column, or from stray characters
     in FASTA. It is made again, which gives the same tokens if it was right."""
     stored = json.loads(record.read_bytes())
@@ -162,7 +162,7 @@ def _is_checked(record: Path, sources: Sequence[Source]) -> bool:
 
 def _write_tokens(
     path: Path,
-    sources: Sequence[Source],
+    sources: Sequence[DataFile],
     settings: DataSettings,
     encoder: Encoder,
     more_follows: bool,
@@ -212,7 +212,7 @@ def _write_tokens(
     return reader.tally
 
 
-def _check_space(sources: Sequence[Source], folder: Path, token_bytes: float) -> None:
+def _check_space(sources: Sequence[DataFile], folder: Path, token_bytes: float) -> None:
     needs = {folder: token_bytes}
     for source in sources:
         if downloads := source.download_folder():
