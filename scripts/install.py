@@ -7,7 +7,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-OLDEST_TORCH = "2.11"
+OLDEST_TORCH, TOO_NEW_TORCH = "2.11", "2.14"
 
 
 def cuda_torch_folder() -> "Path | None":
@@ -19,8 +19,8 @@ def cuda_torch_folder() -> "Path | None":
     if not torch.version.cuda:
         return None
     # Development builds, as in NVIDIA's containers, count as the release that they lead to.
-    if torch.__version__ < f"{OLDEST_TORCH}.0.dev0":
-        print(f"torch {torch.__version__} is older than {OLDEST_TORCH}: .venv gets its own.")
+    if not f"{OLDEST_TORCH}.0.dev0" <= torch.__version__ < f"{TOO_NEW_TORCH}.0.dev0":
+        print(f"torch {torch.__version__} is not supported: .venv gets its own.")
         return None
     print(f"Keeping torch {torch.__version__} for CUDA {torch.version.cuda}.")
     return Path(torch.__file__).parents[1]

@@ -17,6 +17,13 @@ settings.register_profile("quick", derandomize=True, max_examples=50, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Without a card, GPU cases are left out unless they are asked for, so that real skips show."""
+    if not (torch.cuda.is_available() or "gpu" in config.option.markexpr):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")

@@ -9,6 +9,7 @@ from types import ModuleType
 
 # A whole module, under its old name and its new one.
 MODULES = {
+    "compat.rust_errors": "compat.error_messages",
     "data.blocks": "data.order.blocks",
     "data.byte_pairs": "data.store.byte_pairs",
     "data.cache": "data.store.cache",
@@ -41,6 +42,7 @@ MODULES = {
     "models.saving": "models.weights.saving",
     "models.weight_files": "models.weights.files",
     "models.weight_fitting": "models.weights.fitting",
+    "publishing.stored": "storage.stored",
     "settings.doctor": "settings.commands.doctor",
     "settings.evaluation": "settings.commands.evaluation",
     "settings.export": "settings.commands.export",
@@ -73,6 +75,7 @@ MODULES = {
 }
 # A name that has left its module. If that module is in the table above, give its new name.
 NAMES = {
+    "errors:OUT_OF_MEMORY": "compat.error_messages:OUT_OF_MEMORY",
     "planning.fitting:with_flags": "planning.flags:with_flags",
     "data.order.blocks:Rows": "data.order.blocks:RowBlocks",
     "data.order.stream:Place": "data.order.stream:Bookmark",

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, NoReturn
 from tqdm import tqdm
 
 from hfgpt2 import __version__
-from hfgpt2.errors import RunError, UserError, causes, full_disk
+from hfgpt2.compat.error_messages import full_disk
+from hfgpt2.errors import RunError, UserError, causes
 from hfgpt2.parallel import launcher
 from hfgpt2.settings.paths import is_utf8, not_utf8
 from hfgpt2.settings.sources.flags import suggestion

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import deepspeed as integration
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
@@ -24,9 +24,15 @@ def unsharded() -> AbstractContextManager[None]:
 def from_own_code(model_class: Any, config: PreTrainedConfig) -> Any:
     """What `from_config` does, but that would fetch the class itself: from the main branch, with
     no token, and into the default cache."""
+    model_class.register_for_auto_class()  # which `is_remote_code` goes by
     return add_generation_mixin_to_remote_model(model_class)._from_config(
         config, dtype=torch.float32
     )
+
+
+def is_remote_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Models and configs have `is_remote_code` for this."""
+    return tokenizer._auto_class is not None
 
 
 def set_value(parameter: torch.Tensor, value: torch.Tensor) -> None:

@@ -19,6 +19,10 @@ class Broke(Exception):
     """A check raised, crashed or hung."""
 
 
+class Hung(Broke):
+    """A check gave no answer in time."""
+
+
 class Child:
     """Checks share one process, and its slow imports, until one of them breaks."""
 
@@ -38,10 +42,10 @@ class Child:
             self._start()
         try:
             self._pipe.send(check)
-            if self._pipe.poll(timeout_seconds):
-                answer = self._pipe.recv()
-            else:
-                answer = f"no answer in {timeout_seconds:g} s"
+            if not self._pipe.poll(timeout_seconds):
+                self._stop()
+                raise Hung(f"no answer in {timeout_seconds:g} s")
+            answer = self._pipe.recv()
         except (EOFError, OSError):
             self._process.join(_SECONDS_TO_EXIT)
             answer = f"{_ending(self._process.exitcode)} ({self._last_words()})"

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from hfgpt2.diagnosis import compilers, cuda, folders, libraries, login, step, versions
-from hfgpt2.diagnosis.child import Broke, Child
+from hfgpt2.diagnosis.child import Broke, Child, Hung
 from hfgpt2.diagnosis.findings import Finding, Status
 from hfgpt2.errors import UserError
 from hfgpt2.settings.commands.doctor import DoctorSettings
@@ -101,7 +101,7 @@ def _run(probe: _Probe, child: Child, settings: DoctorSettings, broken: set[str]
         return child.run(probe.check, probe.seconds or settings.timeout)
     except Broke as error:
         broken.add(probe.name)
-        is_slow = str(error).startswith("no answer") and not probe.seconds
+        is_slow = isinstance(error, Hung) and not probe.seconds
         patience = " On a slow machine, raise --timeout." if is_slow else ""
         return [Finding(probe.name, probe.if_broken, str(error), probe.fix + patience)]
 

@@ -10,8 +10,7 @@ from typing import BinaryIO
 from hfgpt2.data.read.text_files import read_lines
 from hfgpt2.errors import UserError
 from hfgpt2.settings.commands.generation import PromptSettings
-from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.stand_ins import refuse_stand_in
+from hfgpt2.settings.paths import refuse_stand_in, user_path
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from hfgpt2.compat.error_messages import os_errors
 from hfgpt2.compat.peft_import import import_peft
-from hfgpt2.compat.rust_errors import os_errors
 from hfgpt2.errors import UserError
 from hfgpt2.models.sources import Source, quiet
 from hfgpt2.models.weights.files import Stored, StoredTensor, list_tensors

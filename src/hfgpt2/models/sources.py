@@ -14,11 +14,12 @@ from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging as library_logging
 
-from hfgpt2.errors import RunError, UserError, full_disk
+from hfgpt2.compat import error_messages
+from hfgpt2.errors import RunError, UserError, causes
 from hfgpt2.models.config_files import class_for, lacks_type
 from hfgpt2.models.heads import set_task
 from hfgpt2.settings.model import ModelSettings, config_source, full_name
-from hfgpt2.settings.stand_ins import refuse_stand_in
+from hfgpt2.settings.paths import refuse_stand_in
 from hfgpt2.storage import network
 from hfgpt2.storage.stored import ADAPTED_MODEL_CONFIG, ADAPTER_CONFIG
 
@@ -175,25 +176,21 @@ class Source:
         except (MemoryError, RunError):
             raise
         except Exception as error:  # A damaged file raises whatever its parser likes.
-            if full := full_disk(error):
+            if full := error_messages.full_disk(error):
                 fix = "Free some disk, or choose another --cache_dir."
                 raise RunError(
                     f"{self}: cannot store its {what} ({full.strerror}). {fix}"
                 ) from error
-            if "allocate memory" in str(error) or "out of memory" in str(error):
+            if error_messages.is_out_of_memory(error):
                 raise RunError(f"{self}: not enough memory to load its {what}.") from error
             raise UserError(f"{self}: {self._explain(error, what)}") from error
 
     def _explain(self, error: BaseException, what: str) -> str:
-        causes = [error]
-        while cause := causes[-1].__cause__ or causes[-1].__context__:
-            causes.append(cause)
-
         def caused_by(*kinds: type) -> bool:
-            return any(isinstance(cause, kinds) for cause in causes)
+            return any(isinstance(cause, kinds) for cause in causes(error))
 
         path, text = Path(self.name), " ".join(str(error).split())
-        if "trust_remote_code" in text:
+        if error_messages.asks_for_trust(error):
             return "it comes with code of its own. If you trust that, add --trust_remote_code."
         if path.is_file() and what != "config":
             return "this is a file. Name the folder that holds it."
@@ -210,7 +207,7 @@ class Source:
                 return f"it has no revision {self.settings.model_revision}. Check --model_revision."
             if caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HfHubHTTPError) and not any(
                 getattr(getattr(cause, "response", None), "status_code", 0) >= 429
-                for cause in causes
+                for cause in causes(error)
             ):
                 return (
                     "there is no such folder, and no such model on the Hub. "
@@ -223,7 +220,7 @@ class Source:
                     "there is no such folder or earlier download, and the Hub cannot be reached. "
                     "Check the network and HF_HUB_OFFLINE, or name a local folder."
                 )
-        if "no file named" in text or "does not appear to have a file named" in text:
+        if error_messages.is_missing_file(error):
             fix = " To train from scratch, pass it as --config_name." if what == "weights" else ""
             return f"it has no {what}. Name a whole saved model.{fix}"
         return f"cannot read its {what} ({text[:300]}). Check that its files are whole."

@@ -12,9 +12,10 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from hfgpt2.compat.model_init import is_remote_tokenizer
 from hfgpt2.errors import UserError
 from hfgpt2.models.sources import Source, quiet
-from hfgpt2.settings.stand_ins import refuse_stand_in
+from hfgpt2.settings.paths import refuse_stand_in
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +87,7 @@ def as_defined(
 ) -> PreTrainedTokenizerBase:
     """Most of Transformers' classes take only the vocabulary from tokenizer.json, and bring rules
     of their own. `built` stays if it gives the file's ids. `end_id` is the model config's."""
-    is_own_code = type(built).__module__.startswith("transformers_modules.")
+    is_own_code = built is not None and is_remote_tokenizer(built)
     if is_own_code or type(built) is PreTrainedTokenizerFast:
         return built
     with source.reading("tokenizer"):

@@ -11,6 +11,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from hfgpt2.compat.error_messages import asks_for_trust
 from hfgpt2.errors import UserError
 from hfgpt2.models.configs import stored_config
 from hfgpt2.models.sources import Source
@@ -23,7 +24,7 @@ from hfgpt2.models.tokenizer_files import (
 )
 from hfgpt2.models.word_pieces import find_vocabulary, vocabulary_tokenizer
 from hfgpt2.settings.model import GPT2, ModelSettings
-from hfgpt2.settings.stand_ins import refuse_stand_in
+from hfgpt2.settings.paths import refuse_stand_in
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +122,7 @@ def _declared(source: Source, config: PreTrainedConfig | None) -> PreTrainedToke
     try:
         tokenizer = source.load(AutoTokenizer, "tokenizer", **options)
     except UserError as error:
-        if "--trust_remote_code" in str(error) or not _is_reachable(source):
+        if asks_for_trust(error) or not _is_reachable(source):
             raise
         if definition := source.file(DEFINITION):
             return as_defined(None, definition, source, end_id)

@@ -7,7 +7,7 @@ from pathlib import Path
 from transformers import BertTokenizer
 
 from hfgpt2.errors import UserError
-from hfgpt2.settings.stand_ins import refuse_stand_in
+from hfgpt2.settings.paths import refuse_stand_in
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import IO
 
-from hfgpt2.errors import OUT_OF_MEMORY, UserError
+from hfgpt2.compat.error_messages import OUT_OF_MEMORY
+from hfgpt2.errors import UserError
 from hfgpt2.parallel.ranks import Ranks
 
 _POLL_SECONDS = 0.5

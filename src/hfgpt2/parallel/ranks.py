@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from hfgpt2.compat import onednn
+from hfgpt2.compat import error_messages, onednn
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.parallel import cores
 from hfgpt2.parallel.launcher import place
@@ -22,12 +21,6 @@ from hfgpt2.settings import hardware
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-# As gloo, NCCL and the store that the ranks meet at each put it.
-_LOST_PEER = re.compile(
-    r"(closed|reset) by (remote )?peer|Timed out (waiting|after)|ncclRemoteError|remote process ex"
-    r"|Failed to recv|client socket has timed out|gloo/transport.*(Broken pipe|Socket closed)"
-)
 
 
 @dataclass(frozen=True)
@@ -159,17 +152,17 @@ def _explained_failures(world_size: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "EADDRINUSE" in str(error):
+        if error_messages.is_port_in_use(error):
             raise RunError(
                 f"port {os.environ['MASTER_PORT']}, where the ranks meet, is in use. Choose "
                 "another with the launcher's --master_port, or with MASTER_PORT."
             ) from None
-        if "Duplicate GPU detected" in str(error):
+        if error_messages.is_shared_gpu(error):
             raise UserError(
                 "two ranks were given the same GPU. Start one rank for each: with srun, add "
                 "--gpus-per-task 1, or make --ntasks-per-node equal to --gpus-per-node."
             ) from None
-        if world_size == 1 or not (found := _LOST_PEER.search(str(error))):
+        if world_size == 1 or not (found := error_messages.LOST_PEER.search(str(error))):
             raise
         raise RunError(
             f"another rank has ended, or does not answer ({found[0]}). If it left no message, it "

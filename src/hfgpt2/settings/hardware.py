@@ -40,9 +40,8 @@ def _cards() -> list[_Card]:
     if not torch.cuda.is_available():
         return []
     count = min(place().local_size, torch.cuda.device_count())
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         # The first look at a card warns at length of what `check_cards` refuses.
-        warnings.filterwarnings("ignore", r"\s*(Found GPU|.* with CUDA capability|Please install)")
         found = [torch.cuda.get_device_properties(index) for index in range(count)]
     return [_Card(10 * card.major + card.minor, card.name) for card in found]
 

@@ -27,11 +27,9 @@ class TrainerSettings(Mapping[str, object]):
     learning_rate: float
     lr_scheduler_type: str
     lr_scheduler_kwargs: dict[str, object] | None
-    warmup_steps: float  # below 1, a share of the run
     weight_decay: float
     max_grad_norm: float
     label_smoothing_factor: float
-    neftune_noise_alpha: float | None
 
     eval_strategy: Strategy
     eval_steps: float | None

@@ -46,16 +46,27 @@ def sync_tree(folder: Path) -> None:
         sync(path)
 
 
-def write_text(path: str | Path, text: str) -> None:
-    path = Path(path)
+def put_in_place(partial: Path, path: Path) -> None:
+    """Give a finished file its name. A power cut cannot leave that name on half of it."""
+    sync(partial)
+    partial.replace(path)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yield a hidden path, whose file takes the place of `path` if the block ends well."""
     partial = hidden_sibling(path)
     try:
-        partial.write_text(text, encoding="utf-8")
-        sync(partial)
-        partial.replace(path)
+        yield partial
+        put_in_place(partial, path)
     finally:
         partial.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def write_text(path: str | Path, text: str) -> None:
+    with whole_file(Path(path)) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: str | Path, value: Any) -> None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
+from hfgpt2.compat.error_messages import is_lost_connection
 from hfgpt2.errors import causes
 
 if TYPE_CHECKING:
@@ -68,9 +69,7 @@ def is_outage(error: BaseException) -> bool:
         return False
     if code := status(error):
         return _is_passing(code)
-    # By name, since huggingface_hub's releases use different HTTP clients.
-    kinds = {kind.__name__ for cause in causes(error) for kind in type(cause).__mro__}
-    return bool(kinds & {"TransportError", "ConnectionError", "TimeoutError"})
+    return is_lost_connection(error)
 
 
 def _is_passing(code: int) -> bool:

@@ -54,8 +54,7 @@ def _becoming(path: Path, partial: Path, file: TextIO, name: str) -> Iterator[No
         file.truncate(0)  # what a killed command left
         yield
         file.flush()
-        atomic.sync(partial)
-        partial.replace(path)
+        atomic.put_in_place(partial, path)
     except BaseException:
         partial.unlink(missing_ok=True)
         raise

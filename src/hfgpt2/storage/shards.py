@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from hfgpt2.compat.rust_errors import os_errors
+from hfgpt2.compat.error_messages import os_errors
 from hfgpt2.storage import atomic
 
 SHARD_BYTES = 256 * 2**20

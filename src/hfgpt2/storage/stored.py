@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from hfgpt2.compat import zero_checkpoint
 from hfgpt2.errors import UserError
-from hfgpt2.settings.stand_ins import refuse_stand_in
+from hfgpt2.settings.paths import refuse_stand_in
 from hfgpt2.storage import manifest
 from hfgpt2.storage.record import read_record
 from hfgpt2.storage.shards import ShardReader

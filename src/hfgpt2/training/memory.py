@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
-from hfgpt2.errors import OUT_OF_MEMORY, RunError
+from hfgpt2.compat.error_messages import is_out_of_memory
+from hfgpt2.errors import RunError
 from hfgpt2.parallel.ranks import Ranks
 
 
@@ -28,7 +29,7 @@ def explained_out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError, OSError, RunError) as error:
-        if not OUT_OF_MEMORY.search(f"{error!r} {error}"):
+        if not is_out_of_memory(error):
             raise
         cause = str(error).partition(". ")[0].strip()[:200] or type(error).__name__
         raise RunError(

@@ -18,8 +18,7 @@ from hfgpt2.data.read.folders import matches, walk
 from hfgpt2.data.read.sources import SIDECAR, DataFile, classify, local_source
 from hfgpt2.data.store.cache import DataCache, beside, digest, has_several_ranks, writing_whole
 from hfgpt2.errors import RunError, UserError
-from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.stand_ins import refuse_stand_in
+from hfgpt2.settings.paths import refuse_stand_in, user_path
 from hfgpt2.storage.run_files import without_run_files
 
 logger = logging.getLogger(__name__)

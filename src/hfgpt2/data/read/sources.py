@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 from hfgpt2.data.store.cache import DataCache, digest, file_digest, write_json
 from hfgpt2.errors import RunError, UserError
-from hfgpt2.settings.stand_ins import refuse_stand_in
+from hfgpt2.settings.paths import refuse_stand_in
 
 logger = logging.getLogger(__name__)
 

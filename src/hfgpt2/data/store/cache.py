@@ -18,6 +18,7 @@ import xxhash
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.parallel.launcher import place
 from hfgpt2.settings.paths import user_path
+from hfgpt2.storage import atomic
 from hfgpt2.storage.lease import leased
 
 logger = logging.getLogger(__name__)
@@ -123,13 +124,8 @@ def writing(path: Path, mode: str) -> Iterator[Any]:
 @contextmanager
 def writing_whole(path: Path) -> Iterator[BinaryIO]:
     """The file takes its name only once it is complete and on disk. Hold its lock."""
-    partial = beside(path, ".partial")
-    try:
-        with writing(partial, "wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic.whole_file(path) as partial, writing(partial, "wb") as file:
+        yield file
 
 
 def write_json(path: Path, value: Any) -> None:

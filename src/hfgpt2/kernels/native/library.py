@@ -60,8 +60,7 @@ def compile_once(command: list[str], sources: list[Path], links: list[str]) -> c
             )
             code = built.read_bytes()
             built.write_bytes(code + hashlib.sha256(code).digest())  # The loader ignores the end.
-            atomic.sync(built)
-            built.replace(target)
+            atomic.put_in_place(built, target)
     return ctypes.CDLL(str(target))
 
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from hfgpt2.errors import UserError
 from hfgpt2.models.sources import Source
-from hfgpt2.settings.stand_ins import refuse_stand_in
+from hfgpt2.settings.paths import refuse_stand_in
 
 
 @dataclass(frozen=True, eq=False)

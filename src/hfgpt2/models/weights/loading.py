@@ -121,7 +121,7 @@ def model_weights(source: Source, empty: PreTrainedModel, auto_class: Any = None
     """What a source that is no adapter has for this model, in its stored shapes."""
     config = empty.config
     is_stock = not (
-        _has_own_code(empty)
+        empty.is_remote_code()
         or get_model_conversion_mapping(empty, add_legacy=False)
         or any(
             getattr(config, key, None) for key in ("quantization_config", "transformers_weights")
@@ -138,7 +138,7 @@ def _starting_weights(
 ) -> Stored:
     source = Source.named_by(settings, "model_name_or_path")
     if source is None:
-        return _made_by_own_code(settings, empty, auto_class) if _has_own_code(empty) else {}
+        return _made_by_own_code(settings, empty, auto_class) if empty.is_remote_code() else {}
     stored = model_weights(source.base(), empty, auto_class)
     if adapter := StoredAdapter.find(source):
         log.info("Merging the adapter %s into %s.", source.name, source.base().name)
@@ -177,10 +177,6 @@ def _construct(settings: ModelSettings, config: PreTrainedConfig, auto_class: An
             f"--config_name or --config_overrides: no model can be built from it ({error!r}). "
             "Correct that value."
         ) from error
-
-
-def _has_own_code(model: PreTrainedModel) -> bool:
-    return type(model).__module__.startswith("transformers_modules.")
 
 
 def _made_by_own_code(settings: ModelSettings, empty: PreTrainedModel, auto_class: Any) -> Stored:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from hfgpt2.compat.rust_errors import os_errors
+from hfgpt2.compat.error_messages import os_errors
 from hfgpt2.errors import UserError
 from hfgpt2.models.end_tokens import with_end_token
 from hfgpt2.models.heads import set_task, task_of
@@ -70,7 +70,7 @@ def _write_config(
     if config.model_type == "gpt2":
         config.n_ctx = config.n_positions  # llama.cpp reads it.
     config.save_pretrained(folder)
-    if type(config).__module__.startswith("transformers_modules."):
+    if config.is_remote_code():
         # The model's own code, which Transformers keeps beside the config's.
         for code in Path(inspect.getfile(type(config))).parent.glob("[!_]*.py"):
             shutil.copyfile(code, folder / code.name)
