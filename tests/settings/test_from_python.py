@@ -1,6 +1,8 @@
 """A mapping of Python values gives the settings that the same command line gives."""
 
 import os
+import subprocess
+import sys
 import typing
 from dataclasses import fields
 from pathlib import Path
@@ -77,6 +79,21 @@ def test_resolving_sets_no_environment_and_shows_no_token(monkeypatch):
     settings = resolve(DATA | {"deepspeed": "zero2", "token": "hf_secret"})
     assert dict(os.environ) == before
     assert "hf_secret" not in repr(settings)
+
+
+@pytest.mark.slow
+def test_only_a_json_loads_deepspeed_and_its_first_import_sets_nothing():
+    script = f"""
+import os, sys
+from hfgpt2.settings.resolve import resolve
+os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+before = dict(os.environ)
+resolve({DATA})
+assert "deepspeed" not in sys.modules
+resolve({DATA | {"deepspeed": "zero2"}})
+assert dict(os.environ) == before, os.environ.items() ^ before.items()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_each_typed_field_has_the_type_of_trainers_flag():

@@ -1,6 +1,7 @@
 """Make DeepSpeed start quickly, with no compiler, and keep off standard output."""
 
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Collection
@@ -8,6 +9,8 @@ from contextlib import redirect_stdout, suppress
 
 from hfgpt2.compat.swapping import variable_set
 
+# DeepSpeed sets it so that its import starts no CUDA context, and would leave it set.
+_SET_AT_IMPORT = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _FALSE_ALARMS = (
     "before it has started",  # DeepSpeed's schedulers, of a call that their own constructor makes
     "accumulation steps mismatch",  # Accelerate, since Trainer leaves the counting to DeepSpeed
@@ -16,7 +19,11 @@ _FALSE_ALARMS = (
 
 def prepare_deepspeed(device_type: str) -> None:
     """Call before any other use of DeepSpeed: it picks its accelerator once, at import."""
-    with variable_set("DS_ACCELERATOR", device_type), redirect_stdout(sys.stderr):
+    with (
+        variable_set("DS_ACCELERATOR", device_type),
+        variable_set(_SET_AT_IMPORT, os.environ.get(_SET_AT_IMPORT, "1")),
+        redirect_stdout(sys.stderr),
+    ):
         import deepspeed
 
     for handler in deepspeed.utils.logger.handlers:

@@ -111,8 +111,8 @@ class RankMemory:
             held = weights
             if offload["device"] == "nvme":
                 largest = max(self.largest, math.prod(setup.shape.embedding)) / self.shards
-                buffers = offload.get("buffer_count", 8) * largest + self.group
-                held = min(weights, size * float(offload.get("max_in_cpu", 1e9)))
+                buffers = offload["buffer_count"] * largest + self.group
+                held = min(weights, size * offload["max_in_cpu"])
                 self.nvme_bytes, host = weights - held, Parts(buffers=size * buffers)
             weights, host = 0, host + Parts(weights=held)
         device = Parts(weights=weights)
@@ -137,7 +137,7 @@ class RankMemory:
         if self.swaps:
             swapped = state.optimizer + 4 * own
             self.nvme_bytes += swapped
-            count = setup.offload("optimizer").get("buffer_count", 4)
+            count = setup.offload("optimizer")["buffer_count"]
             state = Parts(gradients=size * own, buffers=4 * self.group * count)
         elif self.stage < 3:
             device += Parts(buffers=size * self.largest)

@@ -12,15 +12,7 @@ from hfgpt2.planning.cluster import Cluster
 from hfgpt2.planning.shape import Shape, Size, count, shape_of
 from hfgpt2.settings.optimizers import state_bytes
 from hfgpt2.settings.resolve import Settings
-
-# DeepSpeed's, for the keys that a JSON leaves out.
-_ZERO_DEFAULTS = {
-    "reduce_bucket_size": 5e8,
-    "sub_group_size": 1e9,
-    "stage3_prefetch_bucket_size": 5e7,
-    "stage3_max_live_parameters": 1e9,
-    "stage3_max_reuse_distance": 1e9,
-}
+from hfgpt2.settings.sharding import Sharding
 
 
 @dataclass(frozen=True)
@@ -72,30 +64,29 @@ class Setup:
         """Of one micro-batch."""
         return self.micro_batch * self.length
 
+    @cached_property
+    def zero(self) -> Sharding:
+        return Sharding.of(self.sharding or {"stage": 0})
+
     @property
     def stage(self) -> int:
-        return self.sharding["stage"] if self.sharding else 0
+        return self.zero.stage
 
     def offload(self, what: str) -> dict[str, Any]:
         """The JSON's offload_optimizer or offload_param; empty if that is off."""
-        block = (self.sharding or {}).get(f"offload_{what}") or {}
-        block = {key: value for key, value in block.items() if value != "auto"}
-        return block if block.get("device", "none") != "none" else {}
+        block = getattr(self.zero, f"offload_{what}")
+        return dict(vars(block)) if block else {}
 
     def zero_size(self, key: str) -> int:
-        sharding = self.sharding or {}
-        value = sharding.get(key, sharding.get(key.removeprefix("stage3_"), _ZERO_DEFAULTS[key]))
-        if value == "auto":  # Trainer fills in the buckets, and DeepSpeed skips the others
-            return self.shape.width**2 if "bucket" in key else int(_ZERO_DEFAULTS[key])
-        return int(float(value))
+        size = getattr(self.zero, key.removeprefix("stage3_"))
+        return self.shape.width**2 if size is None else size
 
     @property
     def overlaps(self) -> bool:
         """Whether gradients are reduced during the backward pass."""
         if self.sharding is None:
             return True
-        asked = self.sharding.get("overlap_comm", self.stage == 3)
-        return bool(self.stage and asked and not self.stage_layers)
+        return bool(self.stage and self.zero.overlap_comm and not self.stage_layers)
 
     @property
     def compute_bytes(self) -> int:

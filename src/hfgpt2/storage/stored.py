@@ -47,14 +47,19 @@ class StoredModel:
             raise self._unreadable(error) from error
 
     def check_readable(self) -> None:
+        if error := self.weights_fault():
+            raise self._unreadable(error) from error
+
+    def weights_fault(self) -> Exception | None:
         """Find a missing or cut shard, or an empty matrix, from the headers alone."""
         try:
             reader = read_weights(self.folder)
             for name in reader:
                 if 0 in reader.shape(name):
-                    raise ValueError(f"{name} is empty")
+                    return ValueError(f"{name} is empty")
         except (OSError, SafetensorError, ValueError) as error:
-            raise self._unreadable(error) from error
+            return error
+        return None
 
     def _unreadable(self, error: Exception) -> UserError:
         for file in sorted(self.folder.glob("*.safetensors*")):

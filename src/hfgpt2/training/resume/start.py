@@ -115,11 +115,9 @@ class _Chooser:
         missing = sorted(name for name in names if not (self.folder / name).exists())
         if missing:
             logger.warning("the run had finished, but %s is gone.", self.folder / missing[0])
-        try:
-            StoredModel(self.folder).check_readable()
-        except UserError as error:
+        if fault := StoredModel(self.folder).weights_fault():
             if not missing:
-                logger.warning("the run had finished, but %s", str(error).partition(". Use")[0])
+                logger.warning("the run had finished, but its weights are damaged (%s).", fault)
             return False
         # Without a checkpoint to save it from again, sound weights are not worth a new run.
         return not (missing and output_folder.own_checkpoints(self.folder))
