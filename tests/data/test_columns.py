@@ -7,13 +7,13 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
-from hfgpt2.data.labels import find_labels, label_ids
 from hfgpt2.data.read import arrow_files, columns, json_files
 from hfgpt2.data.read.documents import Reader
-from hfgpt2.data.read.records import Columns, read_records
 from hfgpt2.data.read.sources import local_source
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
+from hfgpt2.tasks.classification.labels import find_labels, label_ids
+from hfgpt2.tasks.classification.records import Columns, read_records
 from tests.support.corpora import encode_rows, load, tokens_of
 
 CHATS = [

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfgpt2.data.examples import ExampleData, Examples
-from hfgpt2.data.labels import find_labels, label_ids
 from hfgpt2.data.order.steps import BatchPlan
-from hfgpt2.data.read.records import Record
 from hfgpt2.errors import UserError
 from hfgpt2.settings.resolve import resolve_settings
+from hfgpt2.tasks.classification.examples import LabelledData, LabelledRows
+from hfgpt2.tasks.classification.labels import find_labels, label_ids
+from hfgpt2.tasks.classification.records import Record
 from hfgpt2.training.inputs import load_inputs
 from tests.support import tasks
 
@@ -104,7 +104,7 @@ def numbered(count, grouped=True):
     """Each row's label is its number."""
     lengths = np.random.default_rng(0).integers(1, 60, count)
     rows = [[np.ones(n, int), np.zeros(n, int), np.array([at])] for at, n in enumerate(lengths)]
-    return ExampleData(Examples(rows, 0, False), grouped=grouped)
+    return LabelledData(LabelledRows(rows, 0, False), grouped=grouped)
 
 
 def global_batches(data, micro, accumulation, world, start, stop):

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from hfgpt2.data.examples import encode_records
 from hfgpt2.data.read import documents, tables
-from hfgpt2.data.read.records import Record
 from hfgpt2.data.read.text_files import Tally
 from hfgpt2.data.scored_rows import ScoredRow, _last_word
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.settings import limits
+from hfgpt2.tasks.classification.examples import encode_records
+from hfgpt2.tasks.classification.records import Record
 from tests.support import tasks, tiny
 from tests.support.corpora import encode, encode_rows, tokens_of
 

@@ -8,13 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfgpt2.data.masking import MaskedBlocks, MaskedData, Masker
 from hfgpt2.data.order.blocks import Concatenated
 from hfgpt2.data.order.steps import BatchPlan, IndexedData
 from hfgpt2.data.store.tokens import Tokens
 from hfgpt2.errors import UserError
 from hfgpt2.kernels.loss import IGNORED
 from hfgpt2.settings.resolve import resolve_settings
+from hfgpt2.tasks.masked import MaskedBlocks, MaskedData, Masker
 from hfgpt2.training.inputs import load_inputs
 from tests.support import tasks, tiny
 

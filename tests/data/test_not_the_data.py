@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 from hfgpt2.data.inspection import require_text_kept
-from hfgpt2.data.overlap import warn_of_shared_rows
 from hfgpt2.data.read.finding import find_sources
-from hfgpt2.data.read.records import Record
 from hfgpt2.data.store.cache import DataCache
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.resolve import resolve_settings
+from hfgpt2.tasks.classification.corpus import warn_of_shared_rows
+from hfgpt2.tasks.classification.records import Record
 from hfgpt2.training.inputs import load_inputs
 from tests.support import tasks
 from tests.support.corpora import LFS_POINTER, global_batches, load, tokens_of

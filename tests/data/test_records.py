@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from hfgpt2.data.read import json_files
-from hfgpt2.data.read.records import Columns, read_records
 from hfgpt2.data.read.sources import local_source
 from hfgpt2.errors import UserError
+from hfgpt2.tasks.classification.records import Columns, read_records
 
 ROWS = [("1", '"So", it goes'), ("0", "好; no")]
 JSONL = "".join(json.dumps({"label": int(label), "text": text}) + "\n" for label, text in ROWS)

@@ -49,7 +49,7 @@ def test_the_body_is_kept_under_a_new_head(tmp_path, stored, task, becomes):
 )
 def test_an_architecture_that_cannot_do_the_task_is_refused(config, task, message):
     with pytest.raises(UserError, match=message):
-        heads.require_task(config, task, "model")
+        heads.require_head(config, task, "model")
 
 
 def test_only_a_classifier_that_picks_one_label_has_labels():

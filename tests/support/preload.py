@@ -11,7 +11,7 @@ import transformers.models.gpt_neo.modeling_gpt_neo  # noqa: F401
 
 import hfgpt2.commands.train
 import hfgpt2.reports.charts
-import hfgpt2.training.accuracy  # noqa: F401
+import hfgpt2.tasks.accuracy  # noqa: F401
 from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
 from hfgpt2.compat.peft_import import import_peft
 

@@ -1,6 +1,6 @@
 import pytest
 
-from hfgpt2.training.metrics import label_metrics
+from hfgpt2.tasks.classification.labels import label_metrics
 from hfgpt2.training.reporting.results import print_results
 
 LABELS = ["a", "b\x1b[2J", "never predicted", "absent"]

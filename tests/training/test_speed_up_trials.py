@@ -13,11 +13,11 @@ from hfgpt2.models.fast.apply import apply_kernels, choose_kernels
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.resolve import resolve_settings
+from hfgpt2.tasks.causal import CausalLM
 from hfgpt2.training.engine.replay import Accumulator, Replay
 from hfgpt2.training.engine.replay_trial import ReplayTrial
 from hfgpt2.training.preparation import batch_format, checked_compiling
 from hfgpt2.training.resume.start import Start
-from hfgpt2.training.task import CausalLM
 from tests.kernels.test_loss import compare, problem
 from tests.support import tiny
 from tests.support.agreement import assert_agree

@@ -7,12 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from hfgpt2.data.masking import Masker
 from hfgpt2.data.order.steps import BatchPlan
 from hfgpt2.kernels.loss import IGNORED
 from hfgpt2.settings.resolve import resolve_settings
+from hfgpt2.tasks.masked import MaskedLM, Masker
 from hfgpt2.training.inputs import load_inputs
-from hfgpt2.training.task import MaskedLM
 from tests.support import launch, runs, tasks, tiny
 
 MASKED = ["BertForMaskedLM", "MegatronBertForMaskedLM"]

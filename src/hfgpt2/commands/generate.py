@@ -18,7 +18,7 @@ from hfgpt2.inference import outputs, proteins
 from hfgpt2.inference.generation import Generator, check_decoding, choose_engine
 from hfgpt2.inference.prompts import is_typed, read_prompts
 from hfgpt2.inference.rounds import Rounds
-from hfgpt2.models.heads import task_of
+from hfgpt2.models.heads import Head, head_of
 from hfgpt2.models.serving import Served, find_served, load_served, serving_ranks
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
@@ -49,7 +49,7 @@ def main(argv: list[str]) -> None:
     if serving.json and texts.output_format and not texts.output_file:
         raise UserError("--json and --output_format: both would print. Add --output_file.")
     served = find_served(model)
-    if not served.config.is_encoder_decoder and task_of(served.config) != "clm":
+    if not served.config.is_encoder_decoder and head_of(served.config) != Head.CAUSAL:
         raise UserError(
             f"{served.source}: this model fills in or classifies text, and cannot write it. Name "
             "a causal model such as gpt2; for a classifier, see `hfgpt2 predict`."

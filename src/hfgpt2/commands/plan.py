@@ -24,6 +24,7 @@ from hfgpt2.settings.sources.recipe import read_recipe
 from hfgpt2.settings.sources.spellings import ALIASES
 from hfgpt2.settings.train_flags import train_flags
 from hfgpt2.storage import atomic
+from hfgpt2.tasks.base import task_named
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +121,7 @@ def _setup(settings: Settings, cluster: Cluster) -> Setup:
             "--attention flash_attn needs an Ampere card or a newer one, and bf16 or fp16. Use "
             "--attention flash, which takes the best kernel that the card has."
         )
-    if setup.task == "classification" and not settings.data.block_size:
+    if task_named(setup.task).learns_rows and not settings.data.block_size:
         logger.warning(
             "planning for rows of %d tokens. If yours are shorter, give the longest as "
             "--block_size.",

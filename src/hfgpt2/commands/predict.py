@@ -9,15 +9,11 @@ from typing import Any
 import torch
 
 from hfgpt2.data.corpus import checked_block_size
-from hfgpt2.data.examples import Examples, encode_records
-from hfgpt2.data.labels import listed
 from hfgpt2.data.read.finding import find_sources
-from hfgpt2.data.read.records import Columns, read_records
 from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.store.cache import DataCache
 from hfgpt2.errors import UserError
 from hfgpt2.inference.classification import label_probabilities, write_predictions
-from hfgpt2.models.classifiers import fit_for_rows, require_same_form, trained_length
 from hfgpt2.models.configs import usable_positions
 from hfgpt2.models.fast.apply import apply_kernels, choose_kernels
 from hfgpt2.models.heads import labels_of, model_class
@@ -29,6 +25,15 @@ from hfgpt2.settings.commands.serving import ServingSettings, parse_serving
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.storage.output_file import output_file
+from hfgpt2.tasks.classification.examples import (
+    LabelledRows,
+    encode_records,
+    fit_for_rows,
+    require_same_form,
+    trained_length,
+)
+from hfgpt2.tasks.classification.labels import listed
+from hfgpt2.tasks.classification.records import Columns, read_records
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +71,9 @@ def main(argv: list[str]) -> None:
         _report(settings, examples, probabilities, labels, as_json=serving.json)
 
 
-def _examples(settings: PredictSettings, sources: Sequence[DataFile], served: Served) -> Examples:
+def _examples(
+    settings: PredictSettings, sources: Sequence[DataFile], served: Served
+) -> LabelledRows:
     tokenizer, config = served.tokenizer, served.config
     asked = settings.block_size or trained_length(tokenizer, config)
     block_size = checked_block_size(asked, usable_positions(config))
@@ -90,7 +97,7 @@ def _fast_model(served: Served, serving: ServingSettings, ranks: Ranks) -> Any:
 
 def _report(
     settings: PredictSettings,
-    examples: Examples,
+    examples: LabelledRows,
     probabilities: torch.Tensor,
     labels: list[str],
     *,

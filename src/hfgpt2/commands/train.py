@@ -13,6 +13,7 @@ import psutil
 
 from hfgpt2.errors import RunError
 from hfgpt2.inference.generation import generate_text
+from hfgpt2.models.heads import Head, head_of
 from hfgpt2.models.lora import check_lora
 from hfgpt2.models.weights.loading import load_model
 from hfgpt2.parallel import launcher
@@ -29,8 +30,9 @@ from hfgpt2.settings.paths import require_utf8
 from hfgpt2.settings.resolve import Settings, resolve_settings
 from hfgpt2.storage import atomic
 from hfgpt2.storage.replacing import finish_move
+from hfgpt2.tasks.base import Inputs, task_named
 from hfgpt2.training.evaluation_only import evaluate_only, store_evaluation
-from hfgpt2.training.inputs import Inputs, batch_plan, describe_model, load_inputs, step_limit
+from hfgpt2.training.inputs import batch_plan, describe_model, load_inputs, step_limit
 from hfgpt2.training.memory import explained_out_of_memory
 from hfgpt2.training.reporting.results import Results, print_results, write_results
 from hfgpt2.training.reporting.trackers import shield_from_trackers
@@ -56,7 +58,7 @@ def main(argv: list[str]) -> None:
     tokenizer, config = describe_model(settings)
     read_inputs = cache(partial(load_inputs, settings, (tokenizer, config)))
     # Labelled rows are quick to read, and mostly far shorter than the model's limit.
-    is_rows = settings.task.task == "classification"
+    is_rows = task_named(settings.task.task).learns_rows
     longest_row = read_inputs().corpus.description.get("longest_row") if is_rows else None
     asked = settings
     if settings.run.auto_fit:
@@ -173,7 +175,7 @@ def _warn_of_quotas(
 
 def _sample(settings: Settings, inputs: Inputs, run: Run, results: Results) -> str | None:
     is_sharded = settings.zero_stage == 3
-    is_wanted = settings.run.sample_tokens and settings.task.task == "clm"
+    is_wanted = settings.run.sample_tokens and head_of(inputs.config) == Head.CAUSAL
     if not is_wanted or not (run.ranks.is_first or is_sharded):
         return None
     generation = generate_text(

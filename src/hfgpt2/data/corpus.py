@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hfgpt2.data.inspection import inspect_sources, reads_sole_column
-from hfgpt2.data.order.blocks import Blocks, Concatenated, RowBlocks
+from hfgpt2.data.order.blocks import Blocks, Concatenated, Examples, RowBlocks
 from hfgpt2.data.order.packing import pack_cached, pack_in_memory
 from hfgpt2.data.order.steps import IndexedData, TrainData
 from hfgpt2.data.order.stream import Stream
@@ -37,14 +37,15 @@ DEFAULT_BLOCK_SIZE = 1024
 @dataclass(frozen=True)
 class Corpus:
     train: TrainData | None
-    validation: Blocks | None
+    validation: Examples | None
     block_size: int
     fingerprint: str  # of the training blocks
     description: dict[str, Any]  # safe to publish
-    test: Blocks | None = None
+    test: Examples | None = None
     first_example: str = ""  # decoded from its tokens
     # Whether a stored run's fingerprint, although it is another, stands for the same blocks.
     is_same_data: Callable[[str], bool] = lambda _: False
+    isolated: bool = False  # whether a batch's line holds sequences that must not see each other
 
 
 def load_corpus(
@@ -53,7 +54,7 @@ def load_corpus(
     *,
     max_positions: int | None,
     vocab_size: int,
-    seed: int,
+    seed: int = 0,
     need_train: bool,
     need_validation: bool,
     cache_dir: str | None,
@@ -159,6 +160,7 @@ def load_corpus(
         description,
         first_example=first_example,
         is_same_data=is_same_data,
+        isolated=settings.packing == "isolated",
     )
 
 

@@ -1,11 +1,10 @@
 """Held-out text that also stands in the training part makes a model look better than it is."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from hfgpt2.data.read.records import Record
 from hfgpt2.data.store.tokens import Tokens
 
 logger = logging.getLogger(__name__)
@@ -39,16 +38,6 @@ def warn_of_shared_tokens(
         logger.warning(
             "%s %.0f%% of the validation text also stands in the training data, %s.",
             *("about" if is_all_searched else "at least", 100 * found.mean(), _ADVICE),
-        )
-
-
-def warn_of_shared_rows(name: str, train: Sequence[Record], held: Sequence[Record]) -> None:
-    seen = {(row.text, row.pair) for row in train}
-    if shared := [row for row in held if (row.text, row.pair) in seen]:
-        logger.warning(
-            "%s of the %s %s rows also stand in the training data, such as %s. The model is "
-            "scored on what it has seen; remove the repeats.",
-            *(f"{len(shared):,}", f"{len(held):,}", name, shared[0].place),
         )
 
 

@@ -9,10 +9,10 @@ from typing import Any, TextIO
 import torch
 from tqdm import tqdm
 
-from hfgpt2.data.examples import Examples
 from hfgpt2.data.order.steps import evaluation_batches
 from hfgpt2.errors import RunError
 from hfgpt2.parallel.ranks import Ranks
+from hfgpt2.tasks.classification.examples import LabelledRows
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _FORMULA = re.compile(r"[=@].|(?![-+][\d.,]+$|[-+]+$)[-+]")
 
 @torch.no_grad()
 def label_probabilities(
-    model: Any, examples: Examples, batch_size: int, ranks: Ranks
+    model: Any, examples: LabelledRows, batch_size: int, ranks: Ranks
 ) -> torch.Tensor:
     """[rows, labels], in the rows' own order, on every rank."""
     order = examples.longest_first()

@@ -18,11 +18,10 @@ from hfgpt2.errors import UserError
 from hfgpt2.models.adapters import stored_vocabulary
 from hfgpt2.models.config_files import architecture_name
 from hfgpt2.models.end_tokens import end_id, follow_end_token
-from hfgpt2.models.heads import require_task, set_task, task_of
+from hfgpt2.models.heads import Head, head_of, require_head, set_head
 from hfgpt2.models.overrides import apply_overrides
 from hfgpt2.models.sources import Source, quiet
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.task import TaskName
 
 log = logging.getLogger(__name__)
 
@@ -36,21 +35,21 @@ _SHAPE = (
 
 
 def load_config(
-    settings: ModelSettings, tokenizer: PreTrainedTokenizerBase, task: TaskName = "clm"
+    settings: ModelSettings, tokenizer: PreTrainedTokenizerBase, task: Head = Head.CAUSAL
 ) -> PreTrainedConfig:
     """The config as the model will have it, with the final vocabulary and positions."""
     stored = stored_config(settings)
     with quiet():
         config = apply_overrides(stored, settings.overrides) if settings.overrides else stored
     source = Source.named_by(settings, "config_name", "model_name_or_path", "model_type")
-    require_task(config, task, source)
-    set_task(config, task)
+    require_head(config, task, source)
+    set_head(config, task)
     if settings.from_scratch:
         _follow_tokenizer(settings, config, tokenizer)
         check_shape(config)
     else:
         _refuse_new_shape(stored, config)
-        if task == "clm":
+        if task == Head.CAUSAL:
             follow_end_token(config, tokenizer, settings.overrides)
         if weights := Source.named_by(settings, "model_name_or_path"):
             config.vocab_size = max(config.vocab_size, stored_vocabulary(weights))
@@ -92,7 +91,7 @@ def stored_config(settings: ModelSettings) -> PreTrainedConfig:
 
 
 def require_causal(config: PreTrainedConfig, source: Source | None) -> None:
-    require_task(config, "clm", source)
+    require_head(config, Head.CAUSAL, source)
 
 
 def usable_positions(config: PreTrainedConfig) -> int | None:
@@ -107,7 +106,7 @@ def _follow_tokenizer(
 ) -> None:
     """An architecture's default vocabulary and special ids describe some other tokenizer."""
     keys = {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
-    if task_of(config) != "clm":
+    if head_of(config) != Head.CAUSAL:
         keys["pad_token_id"] = tokenizer.pad_token_id
     else:
         keys["eos_token_id"] = end_id(tokenizer)

@@ -17,7 +17,7 @@ from transformers.utils import logging as library_logging
 from hfgpt2.compat import error_messages
 from hfgpt2.errors import RunError, UserError, causes
 from hfgpt2.models.config_files import class_for, lacks_type
-from hfgpt2.models.heads import set_task
+from hfgpt2.models.heads import Head, set_head
 from hfgpt2.settings.model import ModelSettings, config_source, full_name
 from hfgpt2.settings.paths import refuse_stand_in
 from hfgpt2.storage import network
@@ -149,7 +149,7 @@ class Source:
             return self._load(str(path), AutoConfig, "config", options)
         config = self.base().load(AutoConfig, "config", **options)
         if (self.adapter_options or {}).get("task_type") == "SEQ_CLS":
-            set_task(config, "classification")  # or its head would be left out
+            set_head(config, Head.CLASSIFIER)  # or its head would be left out
         return config
 
     @property

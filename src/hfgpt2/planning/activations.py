@@ -2,6 +2,7 @@
 
 import math
 
+from hfgpt2.models.heads import Head
 from hfgpt2.planning.setup import Setup, Share
 
 # As in kernels/loss.py.
@@ -69,7 +70,7 @@ def head_bytes(share: Share, tokens: int, *, learning: bool) -> float:
     if not share.has_head:
         return 0
     if not setup.chunks_loss:
-        scored = tokens * (setup.masked_share if setup.task == "mlm" else 1)
+        scored = tokens * (setup.masked_share if setup.head == Head.MASKED else 1)
         # Log-probabilities and two gradients; or the logits, in fp32 too, and log-probabilities.
         return scored * vocabulary * (12 if learning else 8 + 2 * (size == 2))
     most = (_CPU_CHUNK_LOGITS if setup.on_cpu else _GPU_CHUNK_LOGITS) // vocabulary

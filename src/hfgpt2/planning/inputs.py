@@ -8,7 +8,7 @@ from typing import Any
 from hfgpt2.data.corpus import checked_block_size
 from hfgpt2.errors import UserError
 from hfgpt2.models.configs import check_shape, stored_config
-from hfgpt2.models.heads import require_task
+from hfgpt2.models.heads import require_head
 from hfgpt2.models.lora import check_adaptable
 from hfgpt2.models.overrides import apply_overrides
 from hfgpt2.models.sources import Source, quiet
@@ -17,6 +17,7 @@ from hfgpt2.planning.setup import Setup
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.shipped import shipped
+from hfgpt2.tasks.base import task_named
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def planned_config(settings: Settings) -> Any:
         with quiet():
             config = apply_overrides(config, model.overrides)
     source = Source.named_by(settings.model, "config_name", "model_name_or_path", "model_type")
-    require_task(config, settings.task.task, source)
+    require_head(config, task_named(settings.task.task).head, source)
     if vocabulary := _new_vocabulary(settings):
         config.vocab_size = vocabulary
     if model.from_scratch:
@@ -78,7 +79,7 @@ def planned_steps(settings: Settings, setup: Setup) -> int | None:
         return None
     files = [user_path(name) for name in data.train_file]
     blocks: list[float] = [data.max_train_samples] if data.max_train_samples else []
-    is_packed = setup.task != "classification"
+    is_packed = not task_named(setup.task).learns_rows
     if is_packed and files and all(f.suffix in _BYTES_PER_TOKEN and f.is_file() for f in files):
         tokens = sum(file.stat().st_size / _BYTES_PER_TOKEN[file.suffix] for file in files)
         blocks.append(tokens / setup.length)

@@ -25,7 +25,7 @@ class Report:
         others = [{"change": text, **self._figures(plan)} for text, plan in self.others]
         return {
             **self._figures(self.given),
-            "parameters": setup.shape.parameters(setup.task),
+            "parameters": setup.shape.parameters(setup.head),
             "rough": not setup.shape.is_known,
             "hardware": {
                 "card": cluster.card.name,
@@ -159,7 +159,7 @@ def rough_note(setup: Setup) -> str:
 
 
 def _heading(setup: Setup) -> list[str]:
-    cluster, parameters = setup.cluster, setup.shape.parameters(setup.task)
+    cluster, parameters = setup.cluster, setup.shape.parameters(setup.head)
     millions = f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
     features = [f"{'' if cluster.machine.has_bf16 else 'no '}bf16"]
     if not setup.on_cpu:

@@ -7,12 +7,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from hfgpt2.data.corpus import DEFAULT_BLOCK_SIZE
+from hfgpt2.models.heads import Head
 from hfgpt2.parallel.partition import stage_layers
 from hfgpt2.planning.cluster import Cluster
 from hfgpt2.planning.shape import Shape, Size, count, shape_of
 from hfgpt2.settings.optimizers import state_bytes
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.sharding import Sharding
+from hfgpt2.settings.task import DEFAULT_TASK
+from hfgpt2.tasks.base import task_named
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Setup:
     attention: str = "flash"
     fused_kernels: bool = True
     optim: str = "adamw_torch_fused"
-    task: str = "clm"
+    task: str = DEFAULT_TASK
     masked_share: float = 0.15
     lora_rank: int = 0
     lora_targets: tuple[str, ...] = ()
@@ -102,8 +105,12 @@ class Setup:
         return self.compute_bytes < self.weight_bytes
 
     @property
+    def head(self) -> Head:
+        return task_named(self.task).head
+
+    @property
     def has_fast_path(self) -> bool:
-        return self.shape.kind in ("gpt2", "gpt_neo") and self.task == "clm"
+        return self.shape.kind in ("gpt2", "gpt_neo") and self.head == Head.CAUSAL
 
     @property
     def is_stock(self) -> bool:
@@ -114,7 +121,7 @@ class Setup:
     @property
     def is_fused(self) -> bool:
         """Whether GELU and dropout are ours, as they are in any masked model or classifier."""
-        return self.fused_kernels and (self.has_fast_path or self.task != "clm")
+        return self.fused_kernels and (self.has_fast_path or self.head != Head.CAUSAL)
 
     @property
     def chunks_loss(self) -> bool:
@@ -150,7 +157,7 @@ class Share:
     @property
     def has_head(self) -> bool:
         """One that scores the vocabulary."""
-        return self.is_last and self.setup.task != "classification"
+        return self.is_last and self.setup.head != Head.CLASSIFIER
 
     @property
     def is_tied(self) -> bool:
@@ -171,7 +178,7 @@ class Share:
         if self.has_head and not self.is_tied:
             tensors.append((1, shape.embedding, False))
         if self.is_last:
-            tensors += [(1, size, False) for size in shape.output_tensors(self.setup.task)]
+            tensors += [(1, size, False) for size in shape.output_tensors(self.setup.head)]
         return tensors
 
     def trained_tensors(self) -> list[tuple[int, Size, bool]]:

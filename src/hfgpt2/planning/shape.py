@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from hfgpt2.models.heads import Head
+
 Size = tuple[int, ...]
 
 _KNOWN = ("gpt2", "gpt_neo", "bert", "megatron-bert")
@@ -82,12 +84,12 @@ class Shape:
         """Besides the matrix of the vocabulary, and a classifier's few rows."""
         vector, square = (self.width,), (self.width, self.width)
         tensors: list[Size] = [vector] * 2
-        if task == "mlm":
+        if task == Head.MASKED:
             return [*tensors, square, vector, vector, vector, (self.vocabulary,)]
         return [*tensors, square, vector] if self.is_encoder else tensors
 
     def parameters(self, task: str) -> int:
-        embeddings = 1 if self.tied or task == "classification" else 2
+        embeddings = 1 if self.tied or task == Head.CLASSIFIER else 2
         once = [*[self.embedding] * embeddings, *self.input_tensors(), *self.output_tensors(task)]
         return count(once) + self.layers * count(self.block_tensors)
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from hfgpt2.models.heads import Head
 from hfgpt2.planning import activations
 from hfgpt2.planning.setup import Setup, Share
 from hfgpt2.planning.shape import count
@@ -45,7 +46,7 @@ def _pass_seconds(share: Share) -> float:
     again = setup.checkpointing == "full"
     weights = count(shape.block_matrices)
     block = 2 * weights * (products + again) + 2 * setup.length * shape.width * (3.5 + again)
-    scored = share.has_head * (setup.masked_share if setup.task == "mlm" else 1)
+    scored = share.has_head * (setup.masked_share if setup.head == Head.MASKED else 1)
     flops = share.layers * block + scored * 2 * products * math.prod(shape.embedding)
 
     made = activations.block_bytes(dataclasses.replace(setup, checkpointing="off"))

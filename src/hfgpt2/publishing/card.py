@@ -4,11 +4,13 @@ import html
 import math
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
+from hfgpt2.settings.task import DEFAULT_TASK, TASKS
 from hfgpt2.storage import atomic
+from hfgpt2.tasks.base import Card, task_named
 
 NAME = "README.md"
 ANY_MODEL = "FOLDER_OR_HUB_ID"
@@ -63,33 +65,6 @@ _TRAINING_RESULTS = {
 }
 
 
-class _Task(NamedTuple):
-    title: str
-    pipeline: str
-    function: str
-    call: str
-    accuracy: str
-
-
-_TASKS = {
-    "clm": _Task(
-        *("Causal language model", "text-generation", "generate"),
-        'generate("Once upon a time", max_new_tokens=40)[0]["generated_text"]',
-        "Next-token accuracy",
-    ),
-    "mlm": _Task(
-        *("Masked language model", "fill-mask", "fill"),
-        'fill(f"Once upon a {fill.tokenizer.mask_token}.")',
-        "Masked-token accuracy",
-    ),
-    "classification": _Task(
-        *("Text classifier", "text-classification", "classify"),
-        'classify("A text to classify.", truncation=True)',
-        "Accuracy",
-    ),
-}
-
-
 def write_card(folder: str | Path, record: dict[str, Any], task: str | None = None) -> None:
     atomic.write_text(Path(folder) / NAME, card_text(record, task=task))
 
@@ -98,7 +73,7 @@ def card_text(record: dict[str, Any], repo_id: str | None = None, task: str | No
     """The card for a run's record. An empty record gives a card that claims nothing about one."""
     base, dataset = _hub_id(record.get("base_model")), _hub_id(_part(record, "data").get("dataset"))
     settings = _part(record, "settings")
-    kind = _TASKS.get(task or settings.get("task", ""), _TASKS["clm"])
+    kind = _card_of(settings, task)
     is_adapter = settings.get("lora_rank") and not record.get("merged")
     metadata = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -125,6 +100,12 @@ def card_text(record: dict[str, Any], repo_id: str | None = None, task: str | No
     return "\n\n".join(sections) + "\n"
 
 
+def _card_of(settings: dict[str, Any], head: str | None = None) -> Card:
+    """The recorded task's, unless the model has another head than that task trains."""
+    recorded = task_named(name if (name := settings.get("task")) in TASKS else DEFAULT_TASK)
+    return recorded.card if head in (None, recorded.head) else task_named(str(head)).card
+
+
 def _summary(record: dict[str, Any], base: str | None, dataset: str | None) -> str:
     if not record:
         return "Exported with hfgpt2 from a checkpoint that carried no record of its training."
@@ -144,7 +125,7 @@ def _summary(record: dict[str, Any], base: str | None, dataset: str | None) -> s
     return summary
 
 
-def _validation(results: dict[str, Any], kind: _Task) -> list[str]:
+def _validation(results: dict[str, Any], kind: Card) -> list[str]:
     figures = {
         "eval_loss": ("Loss", ".4f"),
         "perplexity": ("Perplexity", ",.2f"),
@@ -184,8 +165,7 @@ def _data(data: dict[str, Any]) -> list[list[Any]]:
 def _training(record: dict[str, Any]) -> list[list[Any]]:
     results, settings = _results(record), _part(record, "settings")
     flags = [*_SETTINGS, *(_LORA_SETTINGS if settings.get("lora_rank") else ())]
-    if settings.get("task") == "mlm":
-        flags.append("mlm_probability")
+    flags += _card_of(settings).flags
     rows = [
         *(
             [label, _figure(results.get(key), form)]

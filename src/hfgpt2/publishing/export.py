@@ -16,7 +16,7 @@ from transformers import (
 
 from hfgpt2.compat.zero_checkpoint import has_master_weights
 from hfgpt2.errors import RunError, UserError
-from hfgpt2.models.heads import model_class, require_task, task_of
+from hfgpt2.models.heads import Head, head_of, model_class, require_head
 from hfgpt2.models.sources import Source, quiet
 from hfgpt2.models.tokenizers import load_tokenizer
 from hfgpt2.models.weights.fitting import Places, is_old_mask
@@ -24,7 +24,6 @@ from hfgpt2.models.weights.saving import CONFIG, save_model
 from hfgpt2.publishing import card
 from hfgpt2.settings.commands.export import ExportSettings
 from hfgpt2.settings.model import ModelSettings, full_name
-from hfgpt2.settings.task import TaskName
 from hfgpt2.storage import atomic
 from hfgpt2.storage.record import read_record
 from hfgpt2.storage.stored import StoredModel
@@ -89,10 +88,10 @@ def export_model(stored: StoredModel, output: Path, settings: ExportSettings) ->
         raise RunError(f"--output_dir {output}: cannot write ({error.strerror}).") from error
 
 
-def _task(config: PreTrainedConfig, origin: Source) -> TaskName:
-    require_task(config, task := task_of(config), origin)
+def _task(config: PreTrainedConfig, origin: Source) -> Head:
+    require_head(config, task := head_of(config), origin)
     name = (config.architectures or ["ForMaskedLM"])[0]
-    if task == "mlm" and not name.endswith(("ForMaskedLM", "ForPreTraining")):
+    if task == Head.MASKED and not name.endswith(("ForMaskedLM", "ForPreTraining")):
         raise UserError(
             f"{origin}: a {name} is neither a language model nor a text classifier, which are "
             "what hfgpt2 exports. Save it with Transformers."

@@ -6,7 +6,7 @@ import torch
 
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.models.configs import stored_config
-from hfgpt2.models.heads import task_of
+from hfgpt2.models.heads import head_of
 from hfgpt2.models.sources import Source
 from hfgpt2.models.tokenizers import load_tokenizer
 from hfgpt2.models.weights.loading import empty_model, weight_stream
@@ -44,7 +44,7 @@ def export_merged(stored: StoredModel, output: Path, settings: ExportSettings) -
             dtype=getattr(torch, "float32" if settings.dtype == "auto" else settings.dtype),
         )
         record = read_record(stored.folder)
-        card.write_card(output, record and record | {"merged": True}, task_of(config))
+        card.write_card(output, record and record | {"merged": True}, head_of(config))
     except OSError as error:
         raise RunError(f"--output_dir {output}: cannot write ({error.strerror}).") from error
     return base.name

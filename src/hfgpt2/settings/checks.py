@@ -11,17 +11,11 @@ from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.hub import HubSettings
 from hfgpt2.settings.run import RunSettings, SaveSettings
-from hfgpt2.settings.task import TaskSettings
 from hfgpt2.settings.trainer import TrainerSettings
 
 logger = logging.getLogger(__name__)
 
-_TOKEN_METRICS = ("loss", "perplexity", "accuracy")
-_LABEL_METRICS = ("loss", "accuracy", "f1")
 METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
-_FLAGS_OF_TASKS = {"mlm_probability": "mlm"} | dict.fromkeys(
-    ("test_file", "label_column", "text_pair_column"), "classification"
-)
 
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "above 0": (
@@ -91,42 +85,6 @@ def check_combinations(
     ):
         if name in origins and chosen != strategy:
             logger.warning("--%s has no effect: the strategy is %s.", name, chosen)
-
-
-def check_task(
-    task: TaskSettings, data: DataSettings, trainer: Mapping[str, Any], origins: Mapping[str, str]
-) -> None:
-    trainer = TrainerSettings.of(trainer)
-    name, has_labels = task.task, task.task == "classification"
-    metric, known = (
-        trainer.metric_for_best_model,
-        _LABEL_METRICS if has_labels else _TOKEN_METRICS,
-    )
-    if metric and metric.removeprefix("eval_") not in known:
-        raise UserError(f"--metric_for_best_model {metric}: use one of {', '.join(known)}.")
-    if has_labels and data.is_sample:
-        raise UserError(
-            "--task classification needs labelled rows. Give --train_file a TSV, CSV or JSONL "
-            "file with the columns label and text."
-        )
-    for refused, flag, reason in (
-        (has_labels and data.streaming, "streaming", "reads all rows first, to find the labels"),
-        (name != "clm" and data.packing == "isolated", "packing isolated", "does not pack"),
-        (name == "mlm" and data.train_tokenizer, "train_tokenizer", "needs a BERT vocabulary"),
-    ):
-        if refused:
-            raise UserError(f"--{flag}: --task {name} {reason}. Leave the flag out.")
-    if name == "mlm" and data.block_size and data.block_size < 5:
-        raise UserError(f"--block_size {data.block_size}: --task mlm needs 5 or more.")
-    for flag, owner in _FLAGS_OF_TASKS.items():
-        if flag in origins and name != owner:
-            # Without the task, the run would quietly learn something else.
-            raise UserError(f"--{flag} belongs to --task {owner}. Add that, or leave the flag out.")
-    if task.test_file and not trainer.do_train:
-        raise UserError("--test_file is scored after training. Here, give it as --validation_file.")
-    is_grouped = trainer.train_sampling_strategy not in ("random", "sequential")
-    if is_grouped and not has_labels:
-        logger.warning("--train_sampling_strategy: blocks all have one length, so it is random.")
 
 
 def _check_hub(hub: HubSettings, origins: Mapping[str, str]) -> None:

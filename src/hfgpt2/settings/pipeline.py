@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings.task import DEFAULT_TASK, rules_of
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +47,9 @@ def fit_engine_to_pipeline(name: str, engine: dict[str, Any]) -> None:
 
 
 def check_pipeline(values: Mapping[str, Any], stages: int) -> None:
+    task = values.get("task", DEFAULT_TASK)
     for flag, is_set in {
-        f"--task {values.get('task')}": values.get("task", "clm") != "clm",
+        f"--task {task}": not rules_of(task).fits_pipeline,
         "--lora_rank": values.get("lora_rank"),
     }.items():
         if is_set:

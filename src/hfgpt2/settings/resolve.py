@@ -12,7 +12,7 @@ from hfgpt2.compat.deepspeed_config import JsonSchedule
 from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
 from hfgpt2.parallel.launcher import place
 from hfgpt2.settings import hardware
-from hfgpt2.settings.checks import check_combinations, check_ranges, check_task
+from hfgpt2.settings.checks import check_combinations, check_ranges
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.hub import HubSettings
 from hfgpt2.settings.kernels import KernelSettings
@@ -29,7 +29,7 @@ from hfgpt2.settings.sources.flags import build_section
 from hfgpt2.settings.sources.precedence import SECRETS, Layers
 from hfgpt2.settings.sources.recipe import read_recipe
 from hfgpt2.settings.sources.zero_json import ZeroJson, batch_literals, read_zero_json
-from hfgpt2.settings.task import TaskSettings, task_defaults
+from hfgpt2.settings.task import DEFAULT_TASK, TaskSettings, check_task, task_defaults
 from hfgpt2.settings.train_flags import (
     TRAINER_HEADING,
     parse_command_line,
@@ -297,7 +297,7 @@ def _default_output_dir(values: dict[str, Any], trainer: TrainerSettings) -> Pat
     parts = [Path(model).name, Path(values.get("dataset_name") or files[0]).name.partition(".")[0]]
     if values.get("run_type") == "baseline" or Path(values.get("deepspeed", "")).stem == "baseline":
         parts.append("baseline")
-    if values.get("task", "clm") != "clm":
+    if values.get("task", DEFAULT_TASK) != DEFAULT_TASK:
         parts.append(values["task"])
     if values.get("lora_rank"):
         parts.append("lora")

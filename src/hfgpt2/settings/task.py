@@ -1,15 +1,27 @@
-"""What a run learns."""
+"""What a run learns: the list of tasks, their flags, and what resolving settings asks of a task."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.fields import flag
+from hfgpt2.settings.trainer import TrainerSettings
 
-TaskName = Literal["clm", "mlm", "classification"]
+logger = logging.getLogger(__name__)
 
-BERT = "google-bert/bert-base-uncased"
+# Each choice of --task, and its class in hfgpt2.tasks. By name, since that package builds on this.
+TASKS = {
+    "clm": "causal:CausalLM",
+    "mlm": "masked:MaskedLM",
+    "classification": "classification.task:Classification",
+}
+DEFAULT_TASK = "clm"
+TaskName: TypeAlias = Literal[*TASKS]  # type: ignore[valid-type]
+
 PAIR_HELP = "the column with a pair's second text; by default, text_b"
 
 
@@ -18,7 +30,7 @@ class TaskSettings:
     """Task"""
 
     task: TaskName = flag(
-        "clm", "predict the next token (clm), masked tokens (mlm), or each row's label"
+        DEFAULT_TASK, "predict the next token (clm), masked tokens (mlm), or each row's label"
     )
     mlm_probability: float = flag(0.15, "the share of tokens that mlm predicts")
     test_file: tuple[str, ...] = flag((), "labelled rows to score the finished classifier on")
@@ -32,32 +44,66 @@ class TaskSettings:
                 "0 and up to 1, such as 0.15."
             )
 
+    @property
+    def rules(self) -> type["TaskRules"]:
+        return rules_of(self.task)
+
     def identity(self) -> dict[str, Any]:
         """The values that make it another run, by flag. The columns count through the data."""
-        masking = {"--mlm_probability": self.mlm_probability} if self.task == "mlm" else {}
-        return {"--task": self.task} | masking
+        own = {f"--{name}": getattr(self, name) for name in self.rules.identity_flags}
+        return {"--task": self.task} | own
+
+
+class TaskRules:
+    """The part of a task that bears on the settings. `tasks.base.Task` adds the rest."""
+
+    own_flags: ClassVar[tuple[str, ...]] = ()  # which the other tasks refuse
+    identity_flags: ClassVar[tuple[str, ...]] = ()  # of those, what resuming must keep
+    best_model_metrics: ClassVar[tuple[str, ...]] = ("loss", "perplexity", "accuracy")
+    fits_pipeline: ClassVar[bool] = False
+    groups_by_length: ClassVar[bool] = False
+
+    @classmethod
+    def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that this task changes, given the values that are set so far."""
+        return {}
+
+    @classmethod
+    def check(
+        cls,
+        task: TaskSettings,
+        data: DataSettings,
+        trainer: TrainerSettings,
+        origins: Mapping[str, str],
+    ) -> None:
+        """Refuse what this task cannot do."""
+
+
+def rules_of(name: str) -> type[TaskRules]:
+    return resolve_name(f"hfgpt2.tasks.{TASKS[name]}")
 
 
 def task_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults that this task changes."""
-    task = values.get("task", "clm")
-    if task == "clm":
-        return {}
-    defaults: dict[str, Any] = {"sample_tokens": 0}
-    if task == "mlm":
-        is_named = values.keys() & {"model_name_or_path", "model_type", "config_name"}
-        return defaults if is_named else defaults | {"model_name_or_path": BERT}
-    # A stream is refused for its own sake, and not for having no epochs.
-    if values.get("streaming") or not values.get("do_train", not values.get("do_eval")):
-        return defaults
-    defaults |= {"train_sampling_strategy": "group_by_length", "save_strategy": "epoch"}
-    defaults["save_total_limit"] = 2
-    evaluates = values.get("do_eval", "validation_file" in values or not values.get("do_train"))
-    strategy = values.get(
-        "eval_strategy", "steps" if "eval_steps" in values else "epoch" if evaluates else "no"
-    )
-    if strategy != "no":
-        defaults |= {"eval_strategy": strategy, "metric_for_best_model": "accuracy"}
-        # Keeping the best takes a checkpoint.
-        defaults["load_best_model_at_end"] = values.get("save_strategy") != "no"
-    return defaults
+    return rules_of(values.get("task", DEFAULT_TASK)).defaults(values)
+
+
+def check_task(
+    task: TaskSettings, data: DataSettings, trainer: Mapping[str, Any], origins: Mapping[str, str]
+) -> None:
+    trainer, rules = TrainerSettings.of(trainer), task.rules
+    metric, known = trainer.metric_for_best_model, rules.best_model_metrics
+    if metric and metric.removeprefix("eval_") not in known:
+        raise UserError(f"--metric_for_best_model {metric}: use one of {', '.join(known)}.")
+    rules.check(task, data, trainer, origins)
+    for name in vars(task):
+        if name in origins and name not in ("task", *rules.own_flags):
+            owner = next(other for other in TASKS if name in rules_of(other).own_flags)
+            # Without the task, the run would quietly learn something else.
+            raise UserError(f"--{name} belongs to --task {owner}. Add that, or leave the flag out.")
+    is_grouped = trainer.train_sampling_strategy not in ("random", "sequential")
+    if is_grouped and not rules.groups_by_length:
+        logger.warning("--train_sampling_strategy: blocks all have one length, so it is random.")
+
+
+def refusal(task: TaskSettings, flag: str, reason: str) -> UserError:
+    return UserError(f"--{flag}: --task {task.task} {reason}. Leave the flag out.")

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from hfgpt2.data.order.blocks import Blocks
+from hfgpt2.data.order.blocks import Examples
 from hfgpt2.data.order.steps import evaluation_batches
 from hfgpt2.parallel.ranks import Ranks
-from hfgpt2.training.task import Task
+from hfgpt2.tasks.base import Task
 
 
 @torch.no_grad()
 def evaluate_blocks(
     model: Any,
     task: Task,
-    blocks: Blocks,
+    blocks: Examples,
     batch_size: int,
     ranks: Ranks,
     *,

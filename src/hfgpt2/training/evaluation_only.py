@@ -11,12 +11,11 @@ from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.resolve import Settings
+from hfgpt2.tasks.base import Inputs, make_task
 from hfgpt2.training.evaluation import evaluate_blocks
-from hfgpt2.training.inputs import Inputs
 from hfgpt2.training.memory import peak_memory_bytes
 from hfgpt2.training.preparation import checked_kernels, fast_model
 from hfgpt2.training.reporting.results import Results, evaluation_results, write_results
-from hfgpt2.training.task import make_task
 
 logger = logging.getLogger(__name__)
 

@@ -1,32 +1,18 @@
 """The tokenizer, the model's config and the data: all that is read before the ranks meet."""
 
-import dataclasses
 import math
-from dataclasses import dataclass
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from hfgpt2.data.corpus import Corpus, checked_block_size, load_corpus
-from hfgpt2.data.inspection import show_example
-from hfgpt2.data.labelled import labelled_corpus, read_labelled
-from hfgpt2.data.masking import FRAME_TOKENS, Masker, masked_corpus
+from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.order.steps import BatchPlan
 from hfgpt2.data.store.tokenizer_training import train_tokenizer
 from hfgpt2.errors import UserError
-from hfgpt2.models.classifiers import fit_for_rows, require_same_form, trained_length
-from hfgpt2.models.configs import load_config, stored_config, usable_positions
-from hfgpt2.models.heads import labels_of, set_labels
+from hfgpt2.models.configs import load_config
 from hfgpt2.models.tokenizers import load_tokenizer, warn_of_foreign_tokenizer
-from hfgpt2.settings.resolve import SAMPLE_ORIGIN, Settings
+from hfgpt2.settings.resolve import Settings
+from hfgpt2.tasks.base import Inputs, task_named
 from hfgpt2.training.batching import Split
-
-
-@dataclass(frozen=True)
-class Inputs:
-    tokenizer: PreTrainedTokenizerBase
-    config: PreTrainedConfig
-    corpus: Corpus
-
 
 Described = tuple[PreTrainedTokenizerBase, PreTrainedConfig]
 
@@ -44,65 +30,13 @@ def describe_model(settings: Settings) -> Described:
     else:
         tokenizer = load_tokenizer(model)
         warn_of_foreign_tokenizer(model, tokenizer)
-    return tokenizer, load_config(model, tokenizer, settings.task.task)
+    return tokenizer, load_config(model, tokenizer, task_named(settings.task.task).head)
 
 
 def load_inputs(settings: Settings, described: Described | None = None) -> Inputs:
-    model, data, task = settings.model, settings.data, settings.task
     tokenizer, config = described or describe_model(settings)
-    if task.task == "classification":
-        return Inputs(tokenizer, config, _labelled_corpus(settings, tokenizer, config))
-    masker = Masker(tokenizer, task.mlm_probability) if task.task == "mlm" else None
-    positions = usable_positions(config)
-    if settings.origins.get("block_size") == SAMPLE_ORIGIN and positions and data.block_size:
-        data = dataclasses.replace(data, block_size=min(data.block_size, positions))
-    corpus = load_corpus(
-        data,
-        tokenizer,
-        max_positions=positions,
-        vocab_size=config.vocab_size,
-        seed=_data_seed(settings),
-        need_train=settings.trainer.do_train,
-        need_validation=settings.trainer.do_eval,
-        cache_dir=model.cache_dir,
-        token=model.token,
-        reserved_tokens=FRAME_TOKENS if masker else 0,
-        pretrained=not model.from_scratch,
-    )
-    if corpus.train:
-        show_example(corpus.first_example)
-    return Inputs(tokenizer, config, masked_corpus(corpus, masker, tokenizer) if masker else corpus)
-
-
-def _labelled_corpus(
-    settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
-) -> Corpus:
-    """The labels and the form of the rows go into the config and the tokenizer."""
-    model, trainer = settings.model, settings.trainer
-    known = [] if model.from_scratch else labels_of(stored_config(model))
-    if not (known or trainer.do_train):
-        raise UserError(
-            f"--model_name_or_path {model.base_model}: this is no classifier yet, so there is "
-            "nothing to evaluate. Add --do_train, or name a trained one."
-        )
-    asked = settings.data.block_size or trained_length(tokenizer, config)
-    block_size = checked_block_size(asked, usable_positions(config))
-    data = read_labelled(
-        *(settings.data, settings.task, known),
-        need_train=trainer.do_train,
-        need_validation=trainer.do_eval,
-        cache_dir=model.cache_dir,
-        token=model.token,
-    )
-    if not trainer.do_train:
-        require_same_form(config, data.has_pairs, "--validation_file")
-    set_labels(config, data.labels)
-    fit_for_rows(tokenizer, config, has_pairs=data.has_pairs, block_size=block_size)
-    grouped = trainer.train_sampling_strategy not in ("random", "sequential")
-    corpus = labelled_corpus(data, tokenizer, config, block_size, grouped=grouped)
-    if corpus.train:
-        show_example(corpus.first_example, data.parts["train"][0].label)
-    return corpus
+    corpus = task_named(settings.task.task).load_data(settings, tokenizer, config)
+    return Inputs(tokenizer, config, corpus)
 
 
 def asked_split(settings: Settings, world_size: int) -> Split:

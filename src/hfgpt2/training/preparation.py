@@ -19,8 +19,8 @@ from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.resolve import Settings
+from hfgpt2.tasks.base import Inputs
 from hfgpt2.training.engine.feed import BatchFormat
-from hfgpt2.training.inputs import Inputs
 from hfgpt2.training.resume.start import Start
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def checked_kernels(
             fused_loss=not needs_logits,
             # ZeRO-3's hooks would split compiled blocks.
             planned_tokens=None if settings.zero_stage == 3 else planned_tokens,
-            isolated=settings.data.packing == "isolated",
+            isolated=inputs.corpus.isolated,
             **where,
         )
 

@@ -17,6 +17,7 @@ from hfgpt2.settings.checks import METRIC_SCHEDULES
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.storage import atomic
 from hfgpt2.storage.record import read_record
+from hfgpt2.tasks.base import Inputs, make_task
 from hfgpt2.training import divergence, schedule
 from hfgpt2.training.arguments import UNLIMITED_STEPS, training_arguments
 from hfgpt2.training.budget import TimeBudget
@@ -28,7 +29,7 @@ from hfgpt2.training.engine.replay_trial import ReplayTrial
 from hfgpt2.training.engine.step import Stepper
 from hfgpt2.training.engine.step_report import Figures, Outcome
 from hfgpt2.training.engine.unsharded import UnshardedStepper
-from hfgpt2.training.inputs import Inputs, batch_plan, step_limit
+from hfgpt2.training.inputs import batch_plan, step_limit
 from hfgpt2.training.memory import peak_memory_bytes
 from hfgpt2.training.preparation import batch_format, checked_compiling, checked_kernels, fast_model
 from hfgpt2.training.reporting import summary
@@ -39,7 +40,6 @@ from hfgpt2.training.resume.best import BestWeights
 from hfgpt2.training.resume.checkpoints import Saver, WriteFailed, stored_optimizer_state
 from hfgpt2.training.resume.start import Start
 from hfgpt2.training.stopping import Interrupted, StopRequest
-from hfgpt2.training.task import make_task
 from hfgpt2.training.trainer import TaskTrainer
 
 logger = logging.getLogger(__name__)

@@ -20,17 +20,18 @@ from transformers import (
 )
 
 from hfgpt2.compat.trainer_hooks import TrainerWithHooks
+from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.data.order.steps import Step
 from hfgpt2.errors import UserError
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.resolve import Settings
+from hfgpt2.tasks.base import Task
 from hfgpt2.training.engine.ledger import Ledger
 from hfgpt2.training.engine.optimizers import own_optimizer
 from hfgpt2.training.engine.replay import Accumulator
 from hfgpt2.training.engine.step import Stepper
 from hfgpt2.training.evaluation import evaluate_blocks
 from hfgpt2.training.resume.run_state import RunState, Totals
-from hfgpt2.training.task import Batch, Task
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ class TaskTrainer(TrainerWithHooks):
     def get_train_dataloader(self) -> Iterator[Step]:
         return self._steps
 
-    def get_batch_samples(self, *_: Any) -> tuple[list[Batch], Tensor]:
+    def get_batch_samples(self, *_: Any) -> tuple[list[MicroBatch], Tensor]:
         """Trainer only counts the tokens and operations of these."""
         self._ready, targets = self.ledger.next_step()
         batches = self._ready.step.batches
@@ -96,7 +97,9 @@ class TaskTrainer(TrainerWithHooks):
             return [{"input_ids": torch.empty(0)} for _ in batches], targets
         return batches, targets
 
-    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor) -> Tensor:
+    def training_step(
+        self, model: nn.Module, inputs: MicroBatch, num_items_in_batch: Tensor
+    ) -> Tensor:
         """The call for a step's last micro-batch takes them all: a pipeline needs them at once, and
         the first fp16 step may need them again. The loss goes to the ledger."""
         if self.accelerator.sync_gradients:
@@ -157,13 +160,15 @@ class TaskTrainer(TrainerWithHooks):
         self.ledger.before_update()
         self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
 
-    def compute_loss(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor) -> Tensor:
+    def compute_loss(
+        self, model: nn.Module, inputs: MicroBatch, num_items_in_batch: Tensor
+    ) -> Tensor:
         share = self._share(model, inputs, num_items_in_batch)
         if self.accelerator.sync_gradients:
             self._before_update()  # DeepSpeed updates within the last backward pass
         return self.stepper.scaled(share)
 
-    def _share(self, model: nn.Module, batch: Batch, targets: Tensor) -> Tensor:
+    def _share(self, model: nn.Module, batch: MicroBatch, targets: Tensor) -> Tensor:
         share = self.task.loss(model, batch, targets)
         self._step_loss += share.detach()
         # Replicas' gradients are averaged, and these shares have to add up.
@@ -181,7 +186,7 @@ class TaskTrainer(TrainerWithHooks):
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return super().get_total_train_batch_size(args) // self.ranks.stages
 
-    def floating_point_ops(self, inputs: Batch) -> int:
+    def floating_point_ops(self, inputs: MicroBatch) -> int:
         return inputs["input_ids"].numel() * self._operations_per_token
 
     @cached_property

@@ -1,7 +1,8 @@
-"""Tokens cut into the sequences that a model sees."""
+"""Examples by index, and the plainest ones: blocks that are cut from a long run of tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,32 +15,56 @@ Block = list[np.ndarray]
 MicroBatch = dict[str, torch.Tensor]
 
 
-class Blocks(ABC):
-    isolated = False
+E = TypeVar("E")
+
+
+class Examples(ABC, Generic[E]):
+    """What a task learns from or is scored on, by index. An example is a few arrays or numbers."""
+
     count: int
     longest: int | None = None  # a bound that the data sets, whatever the block size
-    skipped_tokens = 0  # those that could be no target and precede none
 
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> Block:
+    def __getitem__(self, index: int) -> E:
         if not 0 <= index < self.count:
             raise IndexError(index)
         return self._read(index)
 
     @abstractmethod
-    def _read(self, index: int) -> Block: ...
+    def _read(self, index: int) -> E: ...
+
+    @abstractmethod
+    def collate(self, examples: Sequence[E]) -> MicroBatch:
+        """No examples give a filler with no targets, so that every rank takes part in a step."""
+
+    def count_targets(self, batch: MicroBatch) -> int:
+        """What the loss is a mean over."""
+        return count_next_tokens(batch)
 
     def batch(self, indices: Sequence[int]) -> MicroBatch:
-        return collate([self[index] for index in indices], self.isolated)
+        return self.collate([self[index] for index in indices])
 
     def limit(self, count: int | None) -> None:
         self.count = min(self.count, count or self.count)
 
 
+class Blocks(Examples[Block]):
+    isolated = False
+    skipped_tokens = 0  # those that could be no target and precede none
+
+    def collate(self, examples: Sequence[Block]) -> MicroBatch:
+        return collate(examples, self.isolated)
+
+
+def count_next_tokens(batch: MicroBatch) -> int:
+    """Nothing precedes a line's first label, so that one is no target."""
+    return int(np.count_nonzero(batch["labels"].numpy()[:, 1:] != IGNORED))
+
+
 def collate(blocks: Sequence[Block], isolated: bool) -> MicroBatch:
-    """Padded to the longest. No blocks give a filler, so that every rank takes part in a step."""
+    """Padded to the longest."""
     length = max((sum(map(len, block)) for block in blocks), default=2)
     ids = np.zeros((max(len(blocks), 1), length), np.int64)
     labels = np.full_like(ids, IGNORED)

@@ -1,15 +1,15 @@
-"""Which blocks each step and rank gets. A global batch depends on the seed, the step and its own
+"""Which examples each step and rank gets. A global batch depends on the seed, the step and its own
 size alone."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
 import xxhash
 
-from hfgpt2.data.order.blocks import Block, Blocks, MicroBatch, collate
+from hfgpt2.data.order.blocks import Block, E, Examples, MicroBatch, collate, count_next_tokens
 from hfgpt2.errors import UserError
 
 
@@ -51,8 +51,30 @@ class TrainData(ABC):
         return micro_batch, block_size
 
 
-class IndexedData(TrainData):
-    def __init__(self, blocks: Blocks) -> None:
+class Draw(NamedTuple, Generic[E]):
+    shares: list[list[E]]  # this rank's examples, for each micro-batch
+    position: dict[str, int] | None = None
+
+
+class DrawnData(TrainData, Generic[E]):
+    """The order is kept apart from the batches, so that a task can make its own of the same."""
+
+    @abstractmethod
+    def draws(
+        self, plan: BatchPlan, start_step: int, position: dict[str, int] | None = None
+    ) -> Iterator[Draw[E]]: ...
+
+    @abstractmethod
+    def _step(self, draw: Draw[E]) -> Step: ...
+
+    def steps(
+        self, plan: BatchPlan, start_step: int, position: dict[str, int] | None = None
+    ) -> Iterator[Step]:
+        return map(self._step, self.draws(plan, start_step, position))
+
+
+class IndexedData(DrawnData[E]):
+    def __init__(self, blocks: Examples[E]) -> None:
         self.blocks = blocks
 
     def largest_batch(self, micro_batch: int, block_size: int) -> tuple[int, int]:
@@ -66,16 +88,19 @@ class IndexedData(TrainData):
             raise too_few_blocks(rest, plan)
         return full + bool(rest and not plan.drop_last)
 
-    def steps(
+    def draws(
         self, plan: BatchPlan, start_step: int, position: dict[str, int] | None = None
-    ) -> Iterator[Step]:
+    ) -> Iterator[Draw[E]]:
         per_epoch = self.steps_per_epoch(plan)
         for step in count(start_step):
             epoch, first = step // per_epoch, step % per_epoch * plan.global_batch
             places = range(len(self.blocks))[first : first + plan.global_batch]
             order = permutation(len(self.blocks), plan, epoch)
-            shares = [[self.blocks[order(at)] for at in share] for share in split(places, plan)]
-            yield make_step(shares, self.blocks.isolated)
+            yield Draw([[self.blocks[order(at)] for at in share] for share in split(places, plan)])
+
+    def _step(self, draw: Draw[E]) -> Step:
+        batches = list(map(self.blocks.collate, draw.shares))
+        return Step(batches, sum(map(self.blocks.count_targets, batches)))
 
 
 def too_few_blocks(blocks: int, plan: BatchPlan) -> UserError:
@@ -118,13 +143,13 @@ def split(global_batch: Sequence[Any], plan: BatchPlan) -> list[Sequence[Any]]:
 def make_step(
     shares: Sequence[Sequence[Block]], isolated: bool, position: dict[str, int] | None = None
 ) -> Step:
-    targets = sum(len(run) - 1 for share in shares for block in share for run in block)
-    return Step([collate(share, isolated) for share in shares], targets, position)
+    batches = [collate(share, isolated) for share in shares]
+    return Step(batches, sum(map(count_next_tokens, batches)), position)
 
 
 @dataclass(frozen=True)
 class EvaluationBatches:
-    blocks: Blocks
+    blocks: Examples
     plan: BatchPlan
 
     def __len__(self) -> int:
@@ -134,14 +159,14 @@ class EvaluationBatches:
         return map(self.blocks.batch, self.shares())
 
     def shares(self) -> Iterator[Sequence[int]]:
-        """Which blocks are in each of this rank's batches."""
+        """Which examples are in each of this rank's batches."""
         places = range(len(self.blocks))
         for first in places[:: self.plan.global_batch]:
             yield from split(places[first:], self.plan)
 
 
 def evaluation_batches(
-    blocks: Blocks, batch_size: int, rank: int, world_size: int
+    blocks: Examples, batch_size: int, rank: int, world_size: int
 ) -> EvaluationBatches:
-    """Each block once over all ranks, and equally many batches on each."""
+    """Each example once over all ranks, and equally many batches on each."""
     return EvaluationBatches(blocks, BatchPlan(0, batch_size, 1, rank, world_size))

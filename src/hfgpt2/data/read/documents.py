@@ -29,10 +29,12 @@ _WORD_END = re.compile(r"(?<=\S)(?=\s)|(?<=[^\W\d_])(?=[^\w|])")  # never inside
 
 
 class Reader:
-    def __init__(self, settings: DataSettings, end_of_text: str | None) -> None:
+    def __init__(
+        self, settings: DataSettings, end_of_text: str | None, tally: Tally | None = None
+    ) -> None:
         self.settings = settings
         self.end_of_text = end_of_text
-        self.tally = Tally()
+        self.tally = tally or Tally()
         self._file: Opener | None = None
         self._finished_bytes = 0
 

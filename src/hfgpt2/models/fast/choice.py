@@ -13,7 +13,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.kernels.attention import KERNELS, best_kernel, obstacle
 from hfgpt2.kernels.matmul import Library, can_run, fastest_library
 from hfgpt2.kernels.native import library as native_library
-from hfgpt2.models.heads import task_of
+from hfgpt2.models.heads import Head, head_of
 from hfgpt2.settings.kernels import Checkpointing, KernelSettings
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class KernelChoice:
 
 
 def has_fast_path(config: PreTrainedConfig) -> bool:
-    is_causal = task_of(config) == "clm" and getattr(config, "is_causal", True)
+    is_causal = head_of(config) == Head.CAUSAL and getattr(config, "is_causal", True)
     return config.model_type in ("gpt2", "gpt_neo") and is_causal
 
 
@@ -91,7 +91,7 @@ def choose_kernels(
 ) -> KernelChoice:
     """`dtype` is that of the matrix products; `planned_tokens` is this rank's total, if known."""
     device = torch.device(device)
-    if task_of(config) != "clm":
+    if head_of(config) != Head.CAUSAL:
         return _layer_choice(config, settings, device, dtype)
     if not has_fast_path(config):
         return stock_choice(config.model_type, settings, isolated=isolated)

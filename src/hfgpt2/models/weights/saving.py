@@ -12,7 +12,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from hfgpt2.compat.error_messages import os_errors
 from hfgpt2.errors import UserError
 from hfgpt2.models.end_tokens import with_end_token
-from hfgpt2.models.heads import set_task, task_of
+from hfgpt2.models.heads import head_of, set_head
 from hfgpt2.models.sources import quiet
 from hfgpt2.models.weights.files import unwrapped
 from hfgpt2.storage import atomic, shards
@@ -66,7 +66,7 @@ def _write_config(
     config.dtype = dtype
     config.name_or_path = ""
     if not (keep_architecture and config.architectures):
-        set_task(config, task_of(config))
+        set_head(config, head_of(config))
     if config.model_type == "gpt2":
         config.n_ctx = config.n_positions  # llama.cpp reads it.
     config.save_pretrained(folder)

@@ -8,6 +8,7 @@ from typing import Any
 from hfgpt2.errors import UserError
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.shipped import shipped
+from hfgpt2.settings.task import DEFAULT_TASK
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def _refuse_what_cannot_be_compared(settings: Settings) -> None:
         if name == "-" or Path(name).is_fifo():
             raise UserError(f"{name}: compare reads the data three times. Save it to a file first.")
     for given, flag, reason in (
-        (settings.task.task != "clm", "task", "measures causal language models"),
+        (settings.task.task != DEFAULT_TASK, "task", "measures causal language models"),
         (settings.run.auto_fit, "auto_fit", "needs settings that stay as they are given"),
         (settings.run.pipeline_stages > 1, "pipeline_stages", "needs a whole model on each rank"),
         (settings.hub.push_to_hub, "push_to_hub", "makes three models; `hfgpt2 export` pushes one"),

@@ -20,9 +20,9 @@ from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.storage.shards import Named
+from hfgpt2.tasks.base import Inputs
 from hfgpt2.training.engine.step import Stepper
 from hfgpt2.training.engine.tensors import ZeroTensors
-from hfgpt2.training.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 

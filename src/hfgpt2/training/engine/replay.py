@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from hfgpt2.compat.cuda_graphs import captured
+from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.kernels import trial
 from hfgpt2.training.engine.unsharded import side_by_side
-from hfgpt2.training.task import Batch
 
 SPEED_UP = "a CUDA graph"
 
 # A batch's share of the loss, given the model's forward pass and the global batch's targets.
-Loss = Callable[[Callable[..., object], Batch, Tensor], Tensor]
+Loss = Callable[[Callable[..., object], MicroBatch, Tensor], Tensor]
 
 
 class Accumulator:
@@ -42,13 +42,13 @@ class Accumulator:
         self._targets.copy_(targets)
         self._scale.fill_(scale)
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: MicroBatch) -> None:
         self.compute({name: x.to(self.device, non_blocking=True) for name, x in batch.items()})
 
     def release(self) -> None:
         """Give back the memory that is held between steps."""
 
-    def compute(self, batch: Batch) -> None:
+    def compute(self, batch: MicroBatch) -> None:
         with _without_hooks(self._model) as twins:
             share = self._loss_of(self._model.forward, batch, self._targets)
         wanted = [twins[weight] for weight in self.weights]
@@ -62,7 +62,7 @@ class Replay(Accumulator):
     def __init__(self, model: nn.Module, loss: Loss) -> None:
         super().__init__(model, loss)
         self.stream = torch.cuda.Stream()
-        self._graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, Batch]] = {}
+        self._graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, MicroBatch]] = {}
         self._everything = [*model.parameters()]
         self._addresses = [weight.data_ptr() for weight in self._everything]
         self._has_failed = False
@@ -74,21 +74,21 @@ class Replay(Accumulator):
             self.release()
             self._addresses = addresses
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: MicroBatch) -> None:
         if not self._has_failed and (reason := trial.objection(lambda: self.capture(batch))):
             trial.step_aside(SPEED_UP, reason)
             self._has_failed = True
             self.release()
         (super().add if self._has_failed else self.replay)(batch)
 
-    def capture(self, batch: Batch) -> None:
+    def capture(self, batch: MicroBatch) -> None:
         if _shapes(batch) not in self._graphs:
             inputs = {name: x.to(self.device, copy=True) for name, x in batch.items()}
             other = next((graph for graph, _ in self._graphs.values()), None)
             graph = captured(lambda: self.compute(inputs), self.stream, other)
             self._graphs[_shapes(batch)] = graph, inputs
 
-    def replay(self, batch: Batch) -> None:
+    def replay(self, batch: MicroBatch) -> None:
         graph, inputs = self._graphs[_shapes(batch)]
         for name, tensor in inputs.items():
             tensor.copy_(batch[name], non_blocking=True)
@@ -101,7 +101,7 @@ class Replay(Accumulator):
             torch.cuda.empty_cache()
 
 
-def _shapes(batch: Batch) -> tuple[torch.Size, ...]:
+def _shapes(batch: MicroBatch) -> tuple[torch.Size, ...]:
     return tuple(tensor.shape for tensor in batch.values())
 
 

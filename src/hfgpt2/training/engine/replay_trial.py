@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.kernels import trial
 from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.training.engine.feed import BatchFormat
 from hfgpt2.training.engine.replay import SPEED_UP, Accumulator, Loss, Replay
-from hfgpt2.training.task import Batch
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class ReplayTrial:
     def _prove(self, replay: Replay, has_dropout: bool, must_pay: bool, penalty: float) -> None:
         batches = [self._batch(seed) for seed in range(2)]
 
-        def plain(batch: Batch) -> None:
+        def plain(batch: MicroBatch) -> None:
             Accumulator.add(replay, batch)
 
         # On the capture's stream, which needs its own warm-up.
@@ -158,7 +158,7 @@ class ReplayTrial:
         probe = weights[0].new_zeros(min(elements, _PROBE_ELEMENTS))
         return trial.card_seconds(lambda: dist.all_reduce(probe)) * elements / len(probe)
 
-    def _batch(self, seed: int) -> Batch:
+    def _batch(self, seed: int) -> MicroBatch:
         """Each seed gives other tokens, other targets and other documents."""
         assert self.form.shape is not None
         rows, length = self.form.shape
@@ -172,7 +172,11 @@ class ReplayTrial:
 
 
 def _outcome(
-    replay: Replay, add: Callable[[Batch], None], batch: Batch, seed: int, reseed: bool = True
+    replay: Replay,
+    add: Callable[[MicroBatch], None],
+    batch: MicroBatch,
+    seed: int,
+    reseed: bool = True,
 ) -> dict[str, Tensor]:
     if reseed:
         torch.cuda.manual_seed(seed)

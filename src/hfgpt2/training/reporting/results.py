@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hfgpt2.storage import atomic
-from hfgpt2.training.metrics import Confusion, label_scores
+from hfgpt2.tasks.classification.labels import Confusion, label_scores
 
 Results = dict[str, Any]
 

@@ -12,7 +12,7 @@ from hfgpt2.settings import hardware
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.sources.precedence import show
 from hfgpt2.storage.record import VERSION
-from hfgpt2.training.inputs import Inputs
+from hfgpt2.tasks.base import Inputs
 from hfgpt2.training.resume.identity import validation_mark
 from hfgpt2.training.resume.start import Start
 

@@ -23,8 +23,8 @@ from hfgpt2.settings.run import SaveSettings
 from hfgpt2.storage import atomic, manifest, shards
 from hfgpt2.storage.record import read_record
 from hfgpt2.storage.shards import Named
+from hfgpt2.tasks.base import Inputs
 from hfgpt2.training.engine.tensors import WholeTensors
-from hfgpt2.training.inputs import Inputs
 from hfgpt2.training.resume import in_place, output_folder
 from hfgpt2.training.resume.shapes import ExpectedShapes
 

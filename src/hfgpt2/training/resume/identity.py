@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.store.cache import file_digest
 from hfgpt2.settings.model import full_name
@@ -78,8 +80,8 @@ def validation_mark(corpus: Corpus) -> str | None:
         return None
     digest = hashlib.sha256(str(len(blocks)).encode())
     for index in range(len(blocks) - 1, -1, -max(1, len(blocks) // _SAMPLED_BLOCKS)):
-        for run in blocks[index]:
-            digest.update(run.astype("<i8").tobytes())
+        for part in blocks[index]:
+            digest.update(np.asarray(part, "<i8").tobytes())
     return digest.hexdigest()
 
 

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import xxhash
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hfgpt2.data.corpus import Corpus
-from hfgpt2.data.examples import ExampleData, Examples, encode_records
-from hfgpt2.data.labels import find_labels, label_ids, label_of, listed
-from hfgpt2.data.overlap import warn_of_shared_rows
 from hfgpt2.data.read.finding import find_sources
-from hfgpt2.data.read.records import Columns, Record, Unlabelled, read_records
 from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.splits import describe_source, find_all_sources, held_out_size
 from hfgpt2.data.store.cache import DataCache, digest
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.task import TaskSettings
+from hfgpt2.tasks.classification.examples import LabelledData, LabelledRows, encode_records
+from hfgpt2.tasks.classification.labels import find_labels, label_ids, label_of, listed
+from hfgpt2.tasks.classification.records import Columns, Record, Unlabelled, read_records
 
 logger = logging.getLogger(__name__)
 
@@ -95,11 +96,16 @@ def read_labelled(
 
 
 def labelled_corpus(
-    data: Labelled, tokenizer: Any, config: Any, block_size: int, *, grouped: bool
+    data: Labelled,
+    tokenizer: PreTrainedTokenizerBase,
+    config: PreTrainedConfig,
+    block_size: int,
+    *,
+    grouped: bool,
 ) -> Corpus:
     ids = {name: label_ids(rows, data.labels) for name, rows in data.parts.items()}
     description = data.description | {"block_size": block_size}
-    parts: dict[str, Examples] = {}
+    parts: dict[str, LabelledRows] = {}
     for name, rows in data.parts.items():
         title = f"{name.capitalize()} data"
         part = encode_records(title, rows, ids[name], tokenizer, config, block_size)
@@ -111,20 +117,22 @@ def labelled_corpus(
         description["test_digest"] = _digest(parts["test"])
     train = parts.get("train")
     return Corpus(
-        ExampleData(train, grouped=grouped) if train else None,
+        LabelledData(train, grouped=grouped) if train else None,
         parts.get("validation"),
         block_size,
         digest(train and _digest(train), data.labels),
         description | {"train_blocks": description.get("train_rows")},
         parts.get("test"),
-        tokenizer.decode(train[0][0].tolist(), clean_up_tokenization_spaces=False) if train else "",
+        tokenizer.decode(train[0].ids.tolist(), clean_up_tokenization_spaces=False)
+        if train
+        else "",
     )
 
 
-def _digest(examples: Examples) -> str:
+def _digest(examples: LabelledRows) -> str:
     content = xxhash.xxh3_128()
     for index in range(len(examples)):
-        content.update(repr([run.tolist() for run in examples[index]]).encode())
+        content.update(repr([np.ravel(part).tolist() for part in examples[index]]).encode())
     return content.hexdigest()
 
 
@@ -163,3 +171,13 @@ def _check_coverage(rows: list[Record], labels: list[str]) -> None:
         )
     if absent := [label for at, label in enumerate(labels) if at not in present]:
         logger.warning("no row to train on has these labels: %s.", listed(absent))
+
+
+def warn_of_shared_rows(name: str, train: Sequence[Record], held: Sequence[Record]) -> None:
+    seen = {(row.text, row.pair) for row in train}
+    if shared := [row for row in held if (row.text, row.pair) in seen]:
+        logger.warning(
+            "%s of the %s %s rows also stand in the training data, such as %s. The model is "
+            "scored on what it has seen; remove the repeats.",
+            *(f"{len(shared):,}", f"{len(held):,}", name, shared[0].place),
+        )

@@ -1,13 +1,15 @@
-"""The labels of a classifier, and each row's number among them."""
+"""The labels of a classifier, each row's number among them, and the scores by label."""
 
 import logging
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from hfgpt2.data.read.records import Record
 from hfgpt2.errors import UserError
+from hfgpt2.tasks.classification.records import Record
+from hfgpt2.tasks.losses import finite_loss
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +18,15 @@ _LISTED = 10
 _MISSING = ("NaN", "<NA>", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,]000)+", re.ASCII)
+
+# The count of rows by true label and then by predicted label. Zeros are left out.
+Confusion = dict[str, dict[str, int]]
+
+
+class LabelScores(NamedTuple):
+    precision: float
+    recall: float
+    f1: float
 
 
 def label_of(record: Record) -> str:
@@ -86,6 +97,39 @@ def label_ids(records: Sequence[Record], labels: Sequence[str]) -> list[int]:
             )
         ids.append(found)
     return ids
+
+
+def label_metrics(total: float, cells: Sequence[float], labels: Sequence[str]) -> dict[str, Any]:
+    size, rows = len(labels), sum(cells)
+    confusion = {
+        truth: {
+            guess: int(count)
+            for guess, count in zip(labels, cells[at * size : (at + 1) * size], strict=True)
+            if count
+        }
+        for at, truth in enumerate(labels)
+    }
+    scores = label_scores(confusion).values()
+    return {
+        "eval_loss": finite_loss(total / rows),
+        "eval_accuracy": sum(cells[:: size + 1]) / rows,
+        "eval_f1": sum(score.f1 for score in scores) / len(scores),
+        "eval_confusion_matrix": confusion,
+    }
+
+
+def label_scores(confusion: Confusion) -> dict[str, LabelScores]:
+    """Of each label that is true of some row, or predicted for one."""
+    predicted: Counter[str] = Counter()
+    for row in confusion.values():
+        predicted.update(row)
+    scores = {}
+    for label, row in confusion.items():
+        right, true, guessed = row.get(label, 0), sum(row.values()), predicted[label]
+        if true or guessed:
+            shares = right / max(guessed, 1), right / max(true, 1), 2 * right / (true + guessed)
+            scores[label] = LabelScores(*shares)
+    return scores
 
 
 def listed(labels: Sequence[str]) -> str:

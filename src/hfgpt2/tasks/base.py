@@ -1,0 +1,83 @@
+"""What every task gives a run. To add one, subclass `Task` and list it in `settings/task.py`.
+
+The class stands for the task before there is a model: its head, defaults, checks and data. An
+instance, from `for_run`, computes the loss and the scores of micro-batches.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self, cast
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from hfgpt2.data.corpus import Corpus
+from hfgpt2.data.order.blocks import MicroBatch
+from hfgpt2.models.fast.choice import KernelChoice
+from hfgpt2.models.heads import Head
+from hfgpt2.settings.resolve import Settings
+from hfgpt2.settings.task import TaskRules, rules_of
+
+Model = Any  # a stock model, whatever wraps it, or its bare forward pass
+Count = int | torch.Tensor  # at least 1
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tokenizer: PreTrainedTokenizerBase
+    config: PreTrainedConfig
+    corpus: Corpus
+
+
+class Card(NamedTuple):
+    """How the model card presents the result."""
+
+    title: str
+    pipeline: str
+    function: str
+    call: str
+    accuracy: str
+    flags: tuple[str, ...] = ()  # the task's own that are safe to publish
+
+
+class Task(TaskRules, ABC):
+    head: ClassVar[Head]
+    card: ClassVar[Card]
+    # Whether an example is a row, and so mostly far shorter than a block. The data is then read
+    # before the memory is planned, and its description has "longest_row".
+    learns_rows: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def load_data(
+        cls, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
+    ) -> Corpus:
+        """It may add to the tokenizer and the config what the saved model will need."""
+
+    @classmethod
+    @abstractmethod
+    def for_run(cls, settings: Settings, inputs: Inputs, kernels: KernelChoice) -> Self: ...
+
+    @abstractmethod
+    def loss(self, model: Model, batch: MicroBatch, global_targets: Count) -> torch.Tensor:
+        """This micro-batch's share of the mean loss over the global batch."""
+
+    @abstractmethod
+    def tokens(self, batch: MicroBatch) -> int:
+        """What counts towards tokens/s."""
+
+    @abstractmethod
+    def score(self, model: Model, batch: MicroBatch) -> torch.Tensor:
+        """Figures in float64 that add up over micro-batches and ranks."""
+
+    @abstractmethod
+    def metrics(self, sums: list[float]) -> dict[str, Any]:
+        """What those figures come to, "eval_loss" among them."""
+
+
+def task_named(name: str) -> type[Task]:
+    return cast(type[Task], rules_of(name))
+
+
+def make_task(settings: Settings, inputs: Inputs, kernels: KernelChoice) -> Task:
+    return task_named(settings.task.task).for_run(settings, inputs, kernels)

@@ -1,0 +1,98 @@
+"""`--task clm`: the next token of a text."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from hfgpt2.data.corpus import Corpus, load_corpus
+from hfgpt2.data.inspection import show_example
+from hfgpt2.data.order.blocks import MicroBatch
+from hfgpt2.kernels.loss import IGNORED, next_tokens
+from hfgpt2.models.configs import usable_positions
+from hfgpt2.models.fast.choice import KernelChoice
+from hfgpt2.models.heads import Head
+from hfgpt2.settings.resolve import SAMPLE_ORIGIN, Settings
+from hfgpt2.tasks.base import Card, Count, Inputs, Model, Task
+from hfgpt2.tasks.losses import model_output, summed_loss, token_metrics, token_sums, unwrapped
+
+
+@dataclass(frozen=True)
+class CausalLM(Task):
+    """Next-token prediction. The loss is computed here or in our own kernel, because Trainer
+    divides GPT-2's by the count of labels rather than of targets, which is one fewer a row."""
+
+    fused_loss: bool
+    label_smoothing: float = 0.0
+
+    head = Head.CAUSAL
+    card = Card(
+        *("Causal language model", "text-generation", "generate"),
+        'generate("Once upon a time", max_new_tokens=40)[0]["generated_text"]',
+        "Next-token accuracy",
+    )
+    fits_pipeline = True
+
+    @classmethod
+    def load_data(
+        cls, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
+    ) -> Corpus:
+        return text_corpus(settings, tokenizer, config)
+
+    @classmethod
+    def for_run(cls, settings: Settings, inputs: Inputs, kernels: KernelChoice) -> Self:
+        return cls(kernels.fused_loss, settings.trainer.label_smoothing_factor)
+
+    def loss(self, model: Model, batch: MicroBatch, global_targets: Count) -> torch.Tensor:
+        if self.fused_loss:
+            return model(**batch, use_cache=False, num_items_in_batch=global_targets).loss
+        output, targets = model_output(model, batch), next_tokens(batch["labels"])
+        total = summed_loss(output.logits, targets, self.label_smoothing)
+        if (balancing := getattr(output, "aux_loss", None)) is not None:
+            # A mixture of experts adds this to its own loss.
+            weight = unwrapped(model).config.router_aux_loss_coef
+            total = total + weight * balancing * (targets != IGNORED).sum()
+        return total / global_targets
+
+    def tokens(self, batch: MicroBatch) -> int:
+        return int((batch["labels"] != IGNORED).sum())
+
+    def score(self, model: Model, batch: MicroBatch) -> torch.Tensor:
+        targets = next_tokens(batch["labels"])
+        if self.fused_loss:
+            output = model(**batch, use_cache=False, num_items_in_batch=1)
+            total, guesses = output.loss, output.predictions
+        else:
+            logits = model_output(model, batch).logits
+            total, guesses = summed_loss(logits, targets, 0.0), logits.argmax(-1)
+        return token_sums(total, guesses, targets)
+
+    def metrics(self, sums: list[float]) -> dict[str, Any]:
+        return token_metrics(*sums)
+
+
+def text_corpus(
+    settings: Settings,
+    tokenizer: PreTrainedTokenizerBase,
+    config: PreTrainedConfig,
+    reserved_tokens: int = 0,
+) -> Corpus:
+    model, data, positions = settings.model, settings.data, usable_positions(config)
+    if settings.origins.get("block_size") == SAMPLE_ORIGIN and positions and data.block_size:
+        data = replace(data, block_size=min(data.block_size, positions))
+    corpus = load_corpus(
+        data,
+        tokenizer,
+        max_positions=positions,
+        vocab_size=config.vocab_size,
+        need_train=settings.trainer.do_train,
+        need_validation=settings.trainer.do_eval,
+        cache_dir=model.cache_dir,
+        token=model.token,
+        reserved_tokens=reserved_tokens,
+        pretrained=not model.from_scratch,
+    )
+    if corpus.train:
+        show_example(corpus.first_example)
+    return corpus

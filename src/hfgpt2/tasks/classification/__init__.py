@@ -1,0 +1,1 @@
+"""`--task classification`: each row's label. `task.py` ties the other modules together."""

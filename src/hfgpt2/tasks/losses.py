@@ -1,0 +1,70 @@
+"""The steps from logits to losses and metrics that several tasks share."""
+
+import math
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from hfgpt2.data.order.blocks import MicroBatch
+from hfgpt2.errors import RunError, UserError
+from hfgpt2.kernels.loss import IGNORED, LARGEST_LOSS
+from hfgpt2.tasks.base import Model
+
+
+def unwrapped(model: Model) -> PreTrainedModel:
+    return cast(PreTrainedModel, getattr(model, "module", model))
+
+
+def model_output(model: Model, batch: MicroBatch) -> ModelOutput:
+    return model(**{key: value for key, value in batch.items() if key != "labels"}, use_cache=False)
+
+
+def output_at(model: Model, batch: MicroBatch, chosen: torch.Tensor) -> ModelOutput:
+    """A stock model's head sees the `chosen` positions alone, as one row. The whole model is still
+    what is called, since ZeRO and DDP wrap that call."""
+
+    def keep_chosen(_module: object, _inputs: object, output: ModelOutput) -> None:
+        output["last_hidden_state"] = output["last_hidden_state"][chosen][None]
+
+    with unwrapped(model).base_model.register_forward_hook(keep_chosen):
+        return model_output(model, batch)
+
+
+def summed_loss(logits: torch.Tensor, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
+    return F.cross_entropy(
+        logits.flatten(0, -2).float(), targets.flatten(), reduction="sum", label_smoothing=smoothing
+    )
+
+
+def token_sums(total: torch.Tensor, guesses: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The summed loss, the count of right guesses, and the count of targets."""
+    sums = (total, (guesses == targets).sum(), (targets != IGNORED).sum())
+    return torch.stack([value.double() for value in sums])
+
+
+def token_metrics(total: float, correct: float, targets: float) -> dict[str, Any]:
+    from hfgpt2.tasks.accuracy import TokenAccuracy  # slow to import, and not every run needs it
+
+    if not targets:
+        raise UserError("--validation_file: it has no token to predict. Give more text.")
+    loss = finite_loss(total / targets)
+    metric = TokenAccuracy(keep_in_memory=True)
+    accuracy = metric.compute(correct=[int(correct)], targets=[int(targets)])["accuracy"]
+    return {
+        "eval_loss": loss,
+        "eval_perplexity": math.exp(loss),
+        "eval_accuracy": accuracy,
+        "eval_tokens": int(targets),
+    }
+
+
+def finite_loss(loss: float) -> float:
+    if not loss < LARGEST_LOSS:
+        raise RunError(
+            f"the validation loss is {loss:.4g}: the model has diverged, and was not saved. "
+            "Lower --learning_rate, or use --precision fp32."
+        )
+    return loss
