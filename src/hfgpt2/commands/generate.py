@@ -2,28 +2,30 @@
 
 import json
 import logging
-import secrets
 import sys
 from collections.abc import Iterable, Sized
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, TextIO
 
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.inference import outputs, proteins
-from hfgpt2.inference.generation import Generator, check_decoding, choose_engine
+from hfgpt2.inference.chatting import Prompt, as_prompts, has_chats, open_chat
+from hfgpt2.inference.generation import load_generator, writing_class
 from hfgpt2.inference.prompts import is_typed, read_prompts
-from hfgpt2.inference.rounds import Rounds
-from hfgpt2.models.heads import Head, head_of
-from hfgpt2.models.serving import Served, find_served, load_served, serving_ranks
+from hfgpt2.inference.rounds import Rounds, usual_round_size
+from hfgpt2.models.serving import Served, find_served, serving_ranks
 from hfgpt2.parallel.launcher import place
-from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.parallel.tensor_slices import check_launch, check_splittable
-from hfgpt2.settings.commands.generation import DecodingSettings, PromptSettings, SamplingSettings
+from hfgpt2.settings.commands.generation import (
+    ChatSettings,
+    DecodingSettings,
+    PromptSettings,
+    SamplingSettings,
+    check_beams,
+)
 from hfgpt2.settings.commands.serving import ServingSettings, parse_serving
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
@@ -36,32 +38,38 @@ _MOST_USED = {
     "model_name_or_path": "a Hub name, output folder, checkpoint or adapter; by default, gpt2",
     **dict.fromkeys(["prompt", "prompt_file", "output_file", "num_return_sequences"], ""),
     **dict.fromkeys(["max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty"], ""),
-    **dict.fromkeys(["stop_strings", "seed", "quantize", "json"], ""),
+    **dict.fromkeys(["chat", "num_beams", "stop_strings", "seed", "quantize", "json"], ""),
 }
-_SECTIONS = (ModelSettings, PromptSettings, SamplingSettings, DecodingSettings, ServingSettings)
-_BATCHES_IN_A_ROUND = 16  # Within a round, a text that ends makes room for the next.
+_SECTIONS = (
+    ModelSettings,
+    PromptSettings,
+    ChatSettings,
+    SamplingSettings,
+    DecodingSettings,
+    ServingSettings,
+)
 
 
 def main(argv: list[str]) -> None:
-    model, texts, sampling, decoding, serving = parse_serving(
+    model, texts, chatting, sampling, decoding, serving = parse_serving(
         argv, "hfgpt2 generate", _DESCRIPTION, *_SECTIONS, most_used=_MOST_USED
     )
     if serving.json and texts.output_format and not texts.output_file:
         raise UserError("--json and --output_format: both would print. Add --output_file.")
+    if texts.form == "fasta" and chatting.is_asked:
+        raise UserError("--chat: a protein is no answer in a chat. Choose another --output_format.")
+    check_beams(sampling, decoding, texts.num_return_sequences)
     served = find_served(model)
-    if not served.config.is_encoder_decoder and head_of(served.config) != Head.CAUSAL:
-        raise UserError(
-            f"{served.source}: this model fills in or classifies text, and cannot write it. Name "
-            "a causal model such as gpt2; for a classifier, see `hfgpt2 predict`."
-        )
+    writing_class(served)
     check_splittable(served.config, serving.mp_size)
     check_launch(serving.mp_size)
-    _generate(served, texts, sampling, decoding, serving)
+    _generate(served, texts, chatting, sampling, decoding, serving)
 
 
 def _generate(
     served: Served,
     texts: PromptSettings,
+    chatting: ChatSettings,
     sampling: SamplingSettings,
     decoding: DecodingSettings,
     serving: ServingSettings,
@@ -70,7 +78,7 @@ def _generate(
     if texts.form == "fasta" and not has_encoder:
         marker = Encoder(served.tokenizer).end_text
     with ExitStack() as stack:
-        prompts: Iterable[str] = []
+        prompts: Iterable[Prompt] = []
         output = outputs.Output()
         if place().rank == 0:
             if texts.output_file:
@@ -80,22 +88,21 @@ def _generate(
             elif not serving.json:
                 output = _output(texts.form, sys.stdout, has_encoder)
             prompts = read_prompts(texts, keep_empty=has_encoder)
+            prompts = as_prompts(prompts, chatting, served)
         if texts.form == "fasta":
             proteins.check_prompts(prompts, marker)
 
         ranks = stack.enter_context(serving_ranks(serving))
-        check_decoding(served.config, decoding, ranks.device, ranks.slices)
-        drawn = ranks.on_first(lambda: secrets.randbelow(2**31))
-        sampling = replace(sampling, seed=drawn if sampling.seed is None else sampling.seed)
-        generator = _load(served, sampling, decoding, serving, ranks)
+        is_chat = ranks.on_first(lambda: has_chats(prompts, chatting))
+        chat = open_chat(served, chatting) if is_chat else None
+        sampling = ranks.on_first(sampling.with_seed)
+        generator = load_generator(served, sampling, decoding, serving, ranks, chat)
 
         copies = texts.num_return_sequences
-        if copies > 1 and not generator.temperature:
-            logger.warning("greedy decoding gives each prompt the same text %d times.", copies)
         total = len(prompts) * copies if isinstance(prompts, Sized) else None
         is_hidden = not (texts.output_file and total)
         progress = stack.enter_context(tqdm(total=total, unit="text", disable=is_hidden or None))
-        round_size = decoding.per_device_eval_batch_size * _BATCHES_IN_A_ROUND * ranks.replicas
+        round_size = usual_round_size(decoding, ranks)
         rounds = Rounds(generator, ranks, output, progress, marker)
         rounds.run(prompts, copies=copies, round_size=copies if is_typed(texts) else round_size)
     if ranks.is_first:
@@ -107,23 +114,6 @@ def _output(form: str, file: TextIO, has_encoder: bool) -> outputs.Output:
     if form == "text":
         return outputs.PlainText(file, by_lines=has_encoder)
     return outputs.Fasta(file) if form == "fasta" else outputs.JsonLines(file)
-
-
-def _load(
-    served: Served,
-    sampling: SamplingSettings,
-    decoding: DecodingSettings,
-    serving: ServingSettings,
-    ranks: Ranks,
-) -> Generator:
-    """The stock model is freed on return, if the C decoder has made its own copy."""
-    auto_class = AutoModelForSeq2SeqLM if served.config.is_encoder_decoder else AutoModelForCausalLM
-    model = load_served(served, serving, ranks, auto_class)
-    engine = choose_engine(model, decoding, ranks.slices)
-    generator = Generator(engine, model, served.tokenizer, sampling)
-    drawing = f"temperature {generator.temperature:g}, --seed {sampling.seed}"
-    logger.info("Running on %s; %s.", engine.name, drawing if generator.temperature else "greedy")
-    return generator
 
 
 def _report(

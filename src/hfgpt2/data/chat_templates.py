@@ -115,6 +115,11 @@ class ChatTemplate:
         return self.tokenizer.convert_ids_to_tokens(self.end_id)
 
     @property
+    def opens_with_space(self) -> bool:
+        """Whether a model writes white space first, which is no part of its answer."""
+        return self._frame.before.isspace()
+
+    @property
     def stop_ids(self) -> list[int]:
         ends = (self.end_id, self.tokenizer.eos_token_id)
         return list(dict.fromkeys(end for end in ends if end is not None))

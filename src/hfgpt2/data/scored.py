@@ -1,11 +1,13 @@
 """From the flags of `hfgpt2 eval` to the windows that it scores, and the method's description."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice, takewhile
 from typing import Any
+
+from transformers import PreTrainedConfig
 
 from hfgpt2.data.corpus import checked_block_size, load_corpus
 from hfgpt2.data.order.blocks import Blocks, Concatenated
@@ -19,7 +21,13 @@ from hfgpt2.data.order.windows import (
     token_documents,
 )
 from hfgpt2.data.read.sources import TOKEN_KINDS
-from hfgpt2.data.scored_rows import ScoredRows, last_word_windows
+from hfgpt2.data.scored_rows import (
+    ScoredRow,
+    ScoredRows,
+    documents_of,
+    last_word_windows,
+    last_words_of,
+)
 from hfgpt2.data.splits import TokenSplit, find_all_sources, hold_out, load_split, summary
 from hfgpt2.data.store.cache import DataCache
 from hfgpt2.data.store.encoder import Encoder
@@ -46,12 +54,7 @@ def load_scored(
     """Mistakes in the data show here. The windows are then read as they are needed."""
     if data.is_sample:
         raise UserError("There is no data to score. Add --validation_file or --dataset_name.")
-    size = checked_block_size(data.block_size, getattr(config, "max_position_embeddings", None))
-    if how.stride and how.stride > size:
-        raise UserError(
-            f"--stride {how.stride}: it would skip tokens between windows of {size}. Give at most "
-            f"{size}."
-        )
+    size = window_size(how, data, config)
     vocab_size = config.get_text_config().vocab_size
     if how.last_word:
         scored = _Data(data, model, tokenizer, vocab_size).last_words(size)
@@ -70,6 +73,29 @@ def load_scored(
         items=limit,
         method=f"{scored.method}; at most the first {limit:,}",
     )
+
+
+def window_size(how: EvaluationSettings, data: DataSettings, config: PreTrainedConfig) -> int:
+    size = checked_block_size(data.block_size, getattr(config, "max_position_embeddings", None))
+    if how.stride and how.stride > size:
+        raise UserError(
+            f"--stride {how.stride}: it would skip tokens between windows of {size}. Give at most "
+            f"{size}."
+        )
+    return size
+
+
+def text_windows(
+    texts: Sequence[str], how: EvaluationSettings, encoder: Encoder, size: int
+) -> Iterator[Window]:
+    """As `--per_document` scores the same texts in a file."""
+    rows = [
+        ScoredRow(index + 1, f"texts[{index}]", text if text.strip() else "")
+        for index, text in enumerate(texts)
+    ]
+    if how.last_word:
+        return last_words_of(rows, encoder, size)
+    return document_windows(documents_of(rows, encoder), encoder, size, how.stride or size - 1)
 
 
 def _blocks(

@@ -1,7 +1,7 @@
 """Rows of text to score one by one. They are read in place, and keep their numbers."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -73,9 +73,12 @@ class ScoredRows:
         return count
 
     def documents(self) -> Iterator[Document]:
-        for number, _, text in self:
-            ids = encode_long(self._encoder, text)
-            yield Document(number, text[:SHOWN_CHARACTERS], Tokens([ids]))
+        return documents_of(self, self._encoder)
+
+
+def documents_of(rows: Iterable[ScoredRow], encoder: Encoder) -> Iterator[Document]:
+    for number, _, text in rows:
+        yield Document(number, text[:SHOWN_CHARACTERS], Tokens([encode_long(encoder, text)]))
 
 
 def _rows_skipped(skipped: dict[str, int]) -> int:
@@ -86,11 +89,15 @@ def last_word_windows(
     rows: ScoredRows, encoder: Encoder, size: int
 ) -> tuple[int, Iterator[Window]]:
     """The count of rows, all checked, and a window for each."""
-    count = rows.count()
+    return rows.count(), last_words_of(rows, encoder, size)
+
+
+def last_words_of(rows: Iterable[ScoredRow], encoder: Encoder, size: int) -> Iterator[Window]:
+    """This goes through the rows twice, and the first time at once."""
     if long := sum(len(_last_word(row, encoder, size).ids) > size for row in rows):
         logger.warning("rows of which only the last %d tokens are seen: %s.", size, f"{long:,}")
     windows = (_last_word(row, encoder, size) for row in rows)
-    return count, (
+    return (
         Window(w.ids[-size:], w.context - max(len(w.ids) - size, 0), w.item, w.text)
         for w in windows
     )

@@ -24,6 +24,14 @@ class Rules:
         """After a slide. The window is read anew each time, so it moves by more than a token."""
         return max(1, (self.positions or 0) * 3 // 4)
 
+    def has_stopped(self, ids: list[int]) -> bool:
+        """Whether the last of these new tokens has completed a stop string."""
+        if not self.stop_strings:
+            return False
+        most_tokens = max(len(stop.encode()) for stop in self.stop_strings) + _CONTEXT_TOKENS
+        text = self.tokenizer.decode(ids[-most_tokens:], clean_up_tokenization_spaces=False)
+        return any(stop in text for stop in self.stop_strings)
+
 
 class Continuation:
     def __init__(
@@ -37,6 +45,8 @@ class Continuation:
         self.text = ""
         self.finish: Literal["end", "stop", "length"] | None = None
         self.slides = 0
+        self.copy = 0  # which of its prompt's texts it is
+        self.drops_first_space = False  # the one that a chat template puts before an answer
         # A stream of its own, so that the batch and the number of ranks do not change the text.
         self.random = np.random.default_rng(seed)
         self.began: float | None = None
@@ -86,6 +96,8 @@ class Continuation:
             for ids in (self._context, self._context + self._unwritten)
         )
         new = whole[len(before) :]
+        if self.drops_first_space and not self.text:
+            new = new.lstrip()
         # The next token may bring the rest of a character.
         whole_characters = new if self.finish else new.rstrip("\ufffd")
         stops, text = self.rules.stop_strings, self.text + whole_characters

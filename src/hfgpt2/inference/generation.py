@@ -9,23 +9,34 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
+from hfgpt2.data.conversations import Dialogue
 from hfgpt2.data.read.documents import encode_long
 from hfgpt2.data.read.long_texts import clipped
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
 from hfgpt2.inference import gpu_engine, native_engine
+from hfgpt2.inference.chatting import Chat, Prompt
 from hfgpt2.inference.continuation import Continuation, Rules
 from hfgpt2.inference.gpu_engine import GpuEngine
 from hfgpt2.inference.native_engine import NativeEngine
 from hfgpt2.inference.sampling import Sampler
 from hfgpt2.inference.stock_engine import StockEngine
+from hfgpt2.models.heads import Head, head_of
+from hfgpt2.models.serving import Served, load_served
+from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.commands.generation import (
     DEFAULT_TEMPERATURE,
     DecodingSettings,
     SamplingSettings,
 )
+from hfgpt2.settings.commands.serving import ServingSettings
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +93,17 @@ def generate_text(
     return Generation(row.text, len(row.ids), row.seconds, row.first_token_seconds)
 
 
+def writing_class(served: Served) -> type:
+    if served.config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    if head_of(served.config) != Head.CAUSAL:
+        raise UserError(
+            f"{served.source}: this model fills in or classifies text, and cannot write it. Name "
+            "a causal model such as gpt2; for a classifier, see `hfgpt2 predict`."
+        )
+    return AutoModelForCausalLM
+
+
 def check_decoding(config: Any, decoding: DecodingSettings, device: Any, slices: int) -> None:
     """Refuse what only the C decoder can do, before the weights are read."""
     _require_decoder(decoding, _ruled_out(decoding, slices))
@@ -89,7 +111,9 @@ def check_decoding(config: Any, decoding: DecodingSettings, device: Any, slices:
         _require_decoder(decoding, native_engine.config_obstacle(config, device))
 
 
-def choose_engine(model: Any, decoding: DecodingSettings, slices: int = 1) -> Engine:
+def choose_engine(
+    model: Any, decoding: DecodingSettings, slices: int = 1, *, beams: bool = False
+) -> Engine:
     batch_size = decoding.per_device_eval_batch_size
     form = native_engine.weight_format(model, decoding.quantize == "int8")
     reason = _ruled_out(decoding, slices) or native_engine.obstacle(model, form)
@@ -98,13 +122,32 @@ def choose_engine(model: Any, decoding: DecodingSettings, slices: int = 1) -> En
         guesses = decoding.prompt_lookup_num_tokens
         return NativeEngine(model, form, batch_size=batch_size, guesses=guesses)
     is_gpu = model.device.type == "cuda"
-    if is_gpu and not (reason := _ruled_out(decoding, slices) or gpu_engine.obstacle(model)):
+    if is_gpu and beams:
+        reason = "it has no beam search"
+    elif is_gpu and not (reason := _ruled_out(decoding, slices) or gpu_engine.obstacle(model)):
         return GpuEngine(model, batch_size=batch_size, compiles=decoding.torch_compile)
     if decoding.fused_kernels:
         log.info("Not using the %s decoder: %s.", "GPU" if is_gpu else "C", reason)
     if decoding.torch_compile:
         log.warning("--torch_compile has no effect: it is for the GPU decoder.")
     return StockEngine(model, batch_size=batch_size)
+
+
+def load_generator(
+    served: Served,
+    sampling: SamplingSettings,
+    decoding: DecodingSettings,
+    serving: ServingSettings,
+    ranks: Ranks,
+    chat: Chat | None,
+) -> "Generator":
+    """The stock model is freed on return, if the C decoder has made its own copy."""
+    check_decoding(served.config, decoding, ranks.device, ranks.slices)
+    model = load_served(served, serving, ranks, writing_class(served))
+    engine = choose_engine(model, decoding, ranks.slices, beams=sampling.num_beams > 1)
+    generator = Generator(engine, model, served.tokenizer, sampling, chat)
+    log.info("Running on %s.", generator.describe())
+    return generator
 
 
 def _ruled_out(decoding: DecodingSettings, slices: int) -> str | None:
@@ -125,39 +168,97 @@ class Generator:
     """An engine, a tokenizer and the sampling flags. It does not keep the model alive."""
 
     def __init__(
-        self, engine: Engine, model: Any, tokenizer: Any, sampling: SamplingSettings
+        self,
+        engine: Engine,
+        model: Any,
+        tokenizer: Any,
+        sampling: SamplingSettings,
+        chat: Chat | None = None,
+        encoder: Encoder | None = None,
     ) -> None:
+        """It answers conversations only if it is given a `chat`."""
         config = model.config
-        self.engine, self.encoder = engine, Encoder(tokenizer)
+        self.engine, self._chat = engine, chat
+        self.encoder = encoder or (chat.encoder.encoder if chat else Encoder(tokenizer))
+        self.beams = sampling.num_beams
         self._has_encoder: bool = config.is_encoder_decoder
         self._positions: int | None = getattr(config, "max_position_embeddings", None)
         self._seed = sampling.seed or 0
-        self._has_noted_slide = False
+        self._noted: set[str] = set()
         self.temperature = sampling.temperature_for(is_encoder_decoder=self._has_encoder)
         vocabulary = config.get_text_config().vocab_size
         self._sampler = Sampler(
             sampling, self.temperature, known=self.encoder.size, vocabulary=vocabulary
         )
-        if self._has_encoder and sampling.max_new_tokens > (self._positions or math.inf):
+        is_fixed = self._has_encoder or self.beams > 1
+        if is_fixed and sampling.max_new_tokens > (self._positions or math.inf):
+            which = "an encoder-decoder model" if self._has_encoder else "beam search"
             raise UserError(
-                f"--max_new_tokens: the model has only {self._positions} positions, and an "
-                "encoder-decoder model cannot slide its window. Give that or fewer."
+                f"--max_new_tokens: the model has only {self._positions} positions, and {which} "
+                "cannot slide its window. Give that or fewer."
             )
+        ends, stops = _end_ids(model, tokenizer, self.encoder), sampling.stop_strings
         self._rules = Rules(
             tokenizer,
-            ends=_end_ids(model, tokenizer, self.encoder),
-            stop_strings=tuple(map(_unescaped, sampling.stop_strings)),
+            ends=ends.union(chat.encoder.template.stop_ids if chat else ()),
+            stop_strings=(*map(_unescaped, stops), *(chat.stop_strings if chat else ())),
             max_new_tokens=sampling.max_new_tokens,
             positions=None if self._has_encoder else self._positions,
         )
 
-    def start(self, prompt: str, number: int = 0, copy: int = 0) -> Continuation:
+    def describe(self) -> str:
+        if self.temperature:
+            return f"{self.engine.name}; temperature {self.temperature:g}, --seed {self._seed}"
+        return f"{self.engine.name}; {f'{self.beams} beams' if self.beams > 1 else 'greedy'}"
+
+    def reseed(self, seed: int) -> None:
+        """Begin anew, as if it had just been made."""
+        self._seed = seed
+        self._noted.clear()
+
+    def start(self, prompt: Prompt, number: int = 0, copy: int = 0) -> Continuation:
         """The seed, the prompt's number and the copy's decide what is drawn."""
         seed = [self._seed, number, copy]
-        if not self._has_encoder:
+        if isinstance(prompt, Dialogue):
+            row = self._answer_to(prompt, seed)
+        elif self._has_encoder:
+            row = self._decoding_of(prompt, number, seed)
+        else:
             if self._positions:  # the window slides past the rest
                 prompt = clipped(prompt, self._positions, self.encoder.reference, end=True)
-            return Continuation(self._rules, self._encode(prompt) or [self._start_id()], seed)
+            row = self._continuation_of(self._encode(prompt) or [self._start_id()], seed)
+        row.copy = copy
+        return row
+
+    def _answer_to(self, dialogue: Dialogue, seed: list[int]) -> Continuation:
+        assert self._chat
+        room = self._positions
+        if room:  # Leave some for the answer: a slide would lose the system prompt.
+            room -= min(self._rules.max_new_tokens, room // 4)
+        ids, dropped = self._chat.encoder.prompt_ids(dialogue, room)
+        if dropped:
+            self._note(
+                "a conversation has outgrown the model's %d positions, so it no longer sees the "
+                "oldest turns.",
+                self._positions,
+            )
+        row = self._continuation_of(ids, seed)
+        row.drops_first_space = self._chat.encoder.template.opens_with_space
+        return row
+
+    def _continuation_of(self, ids: list[int], seed: list[int]) -> Continuation:
+        if self.beams > 1 and self._positions:
+            room = self._positions - self._rules.max_new_tokens + 1
+            if len(ids) > room:
+                self._note(
+                    "beam search cannot slide the window, so of a long prompt it sees only the "
+                    "last %d tokens. A lower --max_new_tokens leaves room for more.",
+                    room,
+                )
+            ids = ids[-room:]
+        return Continuation(self._rules, ids, seed)
+
+    def _decoding_of(self, prompt: str, number: int, seed: list[int]) -> Continuation:
         seen = clipped(prompt, self._positions or len(prompt), self.encoder.reference)
         source = self._rules.tokenizer(seen, verbose=False)["input_ids"]
         if len(source) > (self._positions or math.inf):
@@ -177,10 +278,10 @@ class Generator:
 
     @torch.no_grad()
     def run(self, rows: Sequence[Continuation], on_step: Callable[[], None] = lambda: None) -> None:
-        self.engine.run([row for row in rows if not row.finish], self._sampler, on_step)
-        if not self._has_noted_slide and any(row.slides for row in rows):
-            self._has_noted_slide = True
-            log.warning(
+        write = self.engine.search if self.beams > 1 else self.engine.run
+        write([row for row in rows if not row.finish], self._sampler, on_step)
+        if any(row.slides for row in rows):
+            self._note(
                 "the text outgrew the model's %d positions, so the window slid: each time that it "
                 "was full, the model went on from the last %d tokens.",
                 self._positions,
@@ -196,6 +297,11 @@ class Generator:
         return math.exp(
             sum(self.engine.loss(own[:-1], own[1:]) for own in windows) / (len(ids) - 1)
         )
+
+    def _note(self, message: str, *figures: object) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            log.warning(message, *figures)
 
     def _encode(self, text: str) -> list[int]:
         """As training does: after the tokenizer's begin-of-text token, and with no end."""

@@ -73,6 +73,11 @@ class GpuEngine:
     def loss(self, inputs: list[int], targets: list[int]) -> float:
         return self._stock.loss(inputs, targets)
 
+    def search(
+        self, rows: Sequence[Continuation], sampler: Sampler, on_step: Callable[[], None]
+    ) -> None:
+        self._stock.search(rows, sampler, on_step)
+
     def run(
         self, rows: Sequence[Continuation], sampler: Sampler, on_step: Callable[[], None]
     ) -> None:

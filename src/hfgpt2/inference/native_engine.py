@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hfgpt2.inference.beams import Search, by_prompt
 from hfgpt2.inference.continuation import Continuation
 from hfgpt2.inference.sampling import Sampler
 from hfgpt2.kernels.native.decoding import library
@@ -127,6 +128,31 @@ class NativeEngine:
             caches = {row: cache for row, cache in caches.items() if not row.finish}
             on_step()
 
+    def search(
+        self, rows: Sequence[Continuation], sampler: Sampler, on_step: Callable[[], None]
+    ) -> None:
+        """The same by beam search. The batch size counts prompts, each with a cache a beam."""
+        waiting = iter(by_prompt(rows))
+        caches: dict[Search, list[Cache]] = {}
+        while True:
+            for copies in islice(waiting, self._batch_size - len(caches)):
+                for row in copies:
+                    row.begin()
+                caches[Search(copies, sampler)] = [self._first_cache(copies[0], {})]
+            if not caches:
+                return
+            readings = [
+                Reading(cache, beam.ids[-1:] or search.prompt)
+                for search, own in caches.items()
+                for beam, cache in zip(search.beams, own, strict=True)
+            ]
+            logits = self.decoder.logits(self.decoder.read(readings))
+            parts = logits.split([len(own) for own in caches.values()])
+            for search, part in zip(caches, parts, strict=True):
+                search.advance(part)
+            caches = {s: _inherited(own, s) for s, own in caches.items() if s.beams}
+            on_step()
+
     def loss(self, inputs: list[int], targets: list[int]) -> float:
         """The sum over the targets, with the arithmetic that decoding uses."""
         cache = self.decoder.new_cache(len(inputs))
@@ -178,6 +204,23 @@ class NativeEngine:
             ahead += 1
         for row, earlier_slides in zip(rows, slides, strict=True):
             caches[row].length = len(row.window) - 1 if row.slides == earlier_slides else 0
+
+
+def _inherited(caches: list[Cache], search: Search) -> list[Cache]:
+    """A beam's first child takes its cache, and the others copy it over those of dead beams."""
+    parents = [beam.parent for beam in search.beams]
+    spare = [cache for index, cache in enumerate(caches) if index not in parents]
+    inherited = []
+    for index, parent in enumerate(parents):
+        cache = caches[parent]
+        if parents.index(parent) == index:
+            inherited.append(cache)
+        elif spare:
+            inherited.append(spare.pop())
+            inherited[-1].memory.copy_(cache.memory)
+        else:
+            inherited.append(cache.copy(cache.length))
+    return inherited
 
 
 def _guess(ids: list[int], count: int) -> list[int]:

@@ -4,6 +4,7 @@ import json
 import re
 from typing import NamedTuple, TextIO
 
+from hfgpt2.inference.chatting import Prompt
 from hfgpt2.inference.generation import Generation
 from hfgpt2.inference.proteins import Protein, write_fasta
 
@@ -12,7 +13,7 @@ _UNSAFE_IN_A_LINE = re.compile(r"[\x80-\x9f\u2028\u2029]")  # Some readers end a
 
 
 class Result(NamedTuple):
-    prompt: str
+    prompt: Prompt
     generation: Generation
     is_truncated: bool
     protein: Protein | None = None
@@ -24,7 +25,7 @@ class Output:
     def __init__(self) -> None:
         self.results: list[Result] = []
 
-    def show(self, prompt: str, text: str) -> None:
+    def show(self, prompt: Prompt, text: str) -> None:
         """The next result, as far as it has come."""
 
     def add(self, result: Result) -> None:
@@ -35,15 +36,17 @@ class Output:
 
 
 class PlainText(Output):
-    """Each prompt with its continuation, then an empty line; or else one line out for each in."""
+    """Each prompt with its continuation, or a chat's answer alone, then an empty line; or else one
+    line out for each in."""
 
     def __init__(self, file: TextIO, *, by_lines: bool) -> None:
         self._file, self._by_lines = file, by_lines
         self._shown = 0
         self._gap = ""
 
-    def show(self, prompt: str, text: str) -> None:
-        whole = re.sub(r"[\r\n]", " ", text) if self._by_lines else self._gap + prompt + text
+    def show(self, prompt: Prompt, text: str) -> None:
+        lead = self._gap + (prompt if isinstance(prompt, str) else "")
+        whole = re.sub(r"[\r\n]", " ", text) if self._by_lines else lead + text
         new, self._shown = whole[self._shown :], len(whole)
         self._file.write(_CONTROLS.sub(" ", new) if self._file.isatty() else new)
         self._file.flush()
@@ -73,5 +76,15 @@ class Fasta(Output):
         write_fasta([result.protein for result in self.results if result.protein], self._file)
 
 
-def record(result: Result) -> dict[str, str]:
-    return {"prompt": result.prompt, "text": result.generation.text}
+def record(result: Result) -> dict[str, object]:
+    return {"prompt": as_json(result.prompt), "text": result.generation.text}
+
+
+def as_json(prompt: Prompt) -> str | list[dict[str, str]]:
+    """A string, unless there is more than the user's one turn."""
+    turns = prompt if isinstance(prompt, str) else prompt.prompt
+    if isinstance(turns, str):
+        return turns
+    if [turn.role for turn in turns] == ["user"]:
+        return turns[0].content
+    return [{"role": turn.role, "content": turn.content} for turn in turns]

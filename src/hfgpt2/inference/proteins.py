@@ -20,14 +20,14 @@ class Protein(NamedTuple):
     unknown: int  # characters that were no residue, and stand as X
 
 
-def check_prompts(prompts: Iterable[str], marker: str | None) -> None:
+def check_prompts(prompts: Iterable[object], marker: str | None) -> None:
     if marker is None:
         raise UserError(
             "FASTA output needs a model that continues text and has an end-of-text token. Use "
             "--output_format jsonl."
         )
     for number, prompt in enumerate(prompts, 1):
-        if residues_of(prompt, marker)[1]:
+        if not isinstance(prompt, str) or residues_of(prompt, marker)[1]:
             raise UserError(
                 f"prompt {number}: for FASTA output, a prompt is a protein's first residues, as "
                 "letters alone. Leave out headers and numbers."

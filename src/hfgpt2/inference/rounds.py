@@ -1,8 +1,9 @@
 """Take prompts through the model in rounds, shared among its copies, and keep the figures."""
 
+import logging
 import statistics
 import time
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,16 +11,41 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from hfgpt2.inference import proteins
+from hfgpt2.inference.chatting import Prompt
 from hfgpt2.inference.continuation import Continuation
 from hfgpt2.inference.generation import Generation, Generator
 from hfgpt2.inference.outputs import Output, Result
 from hfgpt2.parallel.ranks import Ranks
+from hfgpt2.settings.commands.generation import DecodingSettings
+
+logger = logging.getLogger(__name__)
+
+_BATCHES_IN_A_ROUND = 16  # Within a round, a text that ends makes room for the next.
 
 
 class Job(NamedTuple):
-    prompt: str
+    prompt: Prompt
     number: int
     copy: int
+
+
+def usual_round_size(decoding: DecodingSettings, ranks: Ranks) -> int:
+    return decoding.per_device_eval_batch_size * _BATCHES_IN_A_ROUND * ranks.replicas
+
+
+def write_all(
+    generator: Generator,
+    prompts: Sequence[Prompt],
+    decoding: DecodingSettings,
+    ranks: Ranks,
+    progress: tqdm,
+    *,
+    copies: int = 1,
+) -> list[Result]:
+    """The results in order, on the first rank."""
+    output, size = Output(), usual_round_size(decoding, ranks)
+    Rounds(generator, ranks, output, progress, None).run(prompts, copies=copies, round_size=size)
+    return output.results
 
 
 class Rounds:
@@ -36,8 +62,10 @@ class Rounds:
         self._latencies: list[float] = []
         self._first_latencies: list[float] = []
 
-    def run(self, prompts: Iterable[str], *, copies: int, round_size: int) -> None:
+    def run(self, prompts: Iterable[Prompt], *, copies: int, round_size: int) -> None:
         ranks = self._ranks
+        if copies > 1 and not self._generator.temperature and self._generator.beams == 1:
+            logger.warning("greedy decoding gives each prompt the same text %d times.", copies)
         waiting = (Job(text, n, copy) for n, text in enumerate(prompts) for copy in range(copies))
         count = ranks.on_first(lambda: len(prompts) if isinstance(prompts, Sized) else 0)
         self._generator.expect(count * copies // ranks.replicas)
@@ -70,8 +98,10 @@ class Rounds:
         """Returns the results that it could not write as they came."""
         marker, written = self._marker, 0
         rows = [
-            self._generator.start(proteins.laid_out(prompt, marker) if marker else prompt, *place)
-            for prompt, *place in jobs
+            self._generator.start(
+                proteins.laid_out(str(prompt), marker) if marker else prompt, number, copy
+            )
+            for prompt, number, copy in jobs
         ]
 
         def write_so_far() -> None:
@@ -90,7 +120,7 @@ class Rounds:
         generation = Generation(row.text, len(row.ids), row.seconds, row.first_token_seconds)
         is_truncated, protein = row.finish == "length", None
         if marker := self._marker:
-            residues, unknown = proteins.residues_of(job.prompt + row.text, marker)
+            residues, unknown = proteins.residues_of(f"{job.prompt}{row.text}", marker)
             perplexity = self._generator.perplexity(proteins.scored_text(residues, marker))
             protein = proteins.Protein(residues, perplexity, is_truncated, unknown)
         return Result(job.prompt, generation, is_truncated, protein)

@@ -1,7 +1,7 @@
 """Pick each text's next token from its logits, as Transformers' sampling flags say."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import SupportsFloat
 
 import torch
@@ -30,7 +30,7 @@ class Sampler:
         self, settings: SamplingSettings, temperature: float, *, known: int, vocabulary: int
     ) -> None:
         """The tokenizer has `known` ids, and the model `vocabulary`. The rest are padding."""
-        self._settings, self._temperature = settings, temperature
+        self.settings, self._temperature = settings, temperature
         self._known, self._padding = known, max(vocabulary - known, 0)
         self.min_new_tokens = settings.min_new_tokens
         self._candidates = settings.top_k if temperature else 1
@@ -48,11 +48,11 @@ class Sampler:
 
     def logits_needed(self, rows: Sequence[Continuation], ahead: int = 0) -> int:
         """How many of the best logits decide the next `1 + ahead` choices; 0 if all do."""
-        if not self._candidates or self._settings.repetition_penalty < 1:
+        if not self._candidates or self.settings.repetition_penalty < 1:
             return 0
         # The rules only lower logits, and each that they lower lets one other move up.
         lowered = self._padding
-        if self._settings.min_new_tokens:
+        if self.settings.min_new_tokens:
             lowered += len(rows[0].rules.ends)
         if self._penalties:
             lowered += max(len(set(row.window)) for row in rows) + ahead
@@ -66,7 +66,7 @@ class Sampler:
                 for penalty in self._penalties:
                     own = penalty(seen, own)
                 logits[index] = own[0]
-            if len(row.ids) < self._settings.min_new_tokens:
+            if len(row.ids) < self.settings.min_new_tokens:
                 for end in row.rules.ends:
                     logits[index, end] = -math.inf
         logits = logits[:, : self._known]
@@ -81,15 +81,28 @@ class Sampler:
         _require_finite(best.sum())
         return tokens.flatten().tolist()
 
+    def for_beams(
+        self, scores: Tensor, seen: Iterable[list[int]], written: int, ends: Collection[int]
+    ) -> Tensor:
+        """Overwrite the log probabilities of beams that have `written` tokens, by the rules."""
+        for index, ids in enumerate(seen if self._penalties else ()):
+            for penalty in self._penalties:
+                scores[index] = penalty(torch.tensor([ids], device=scores.device), scores[[index]])
+        if written < self.min_new_tokens:
+            scores[:, list(ends)] = -math.inf
+        scores[:, self._known :] = -math.inf
+        _require_finite(scores.max())
+        return scores
+
     def pick(self, logits: Tensor, ids: Tensor, lengths: Tensor, draws: Tensor) -> Tensor:
         """`choose` without the host, and without `min_new_tokens`. Each row's window is the first
         `lengths` of its `ids`. A row with no finite score gets NO_TOKEN."""
         if self._penalties:
             ids = ids.clamp(min=0)
             is_seen = torch.arange(ids.shape[1], device=ids.device) < lengths
-        if self._settings.repetition_penalty != 1:
+        if self.settings.repetition_penalty != 1:
             logits = self._penalties[0](ids.where(is_seen, ids[:, :1]), logits)
-        if 0 < (size := self._settings.no_repeat_ngram_size) <= ids.shape[1]:
+        if 0 < (size := self.settings.no_repeat_ngram_size) <= ids.shape[1]:
             runs, back = ids.unfold(1, size, 1), torch.arange(1 - size, 0, device=ids.device)
             last = ids.gather(1, (lengths + back).clamp(min=0))
             repeats = (runs[..., :-1] == last[:, None]).all(2) & is_seen[:, size - 1 :]

@@ -33,6 +33,16 @@ class WindowScore(NamedTuple):
 def prepare_scoring(model: Any, settings: KernelSettings, ranks: Ranks) -> KernelChoice:
     """Choose the kernels, check them against the stock model, and apply them. The model is
     then good for scoring alone."""
+    kernels = checked_kernels(model, settings, ranks)
+    if kernels.fused_kernels and ranks.device.type == "cpu":
+        recycle_pages()
+    apply_kernels(model, kernels)
+    if kernels.matmul == "onednn":
+        pack_for_good(model.transformer.h)
+    return kernels
+
+
+def checked_kernels(model: Any, settings: KernelSettings, ranks: Ranks) -> KernelChoice:
     config, where = model.config, {"device": ranks.device, "dtype": model.dtype}
     packs = has_fast_path(config)
     kernels = ranks.on_first(
@@ -40,13 +50,8 @@ def prepare_scoring(model: Any, settings: KernelSettings, ranks: Ranks) -> Kerne
             config, settings, fused_loss=True, planned_tokens=None, isolated=packs, **where
         )
     )
-    if kernels.fused_kernels and ranks.device.type == "cpu":
-        recycle_pages()
     kernels = replace(kernels, matmul=without_gradients(kernels.matmul))
     check_against_stock(config, kernels, **where)
-    apply_kernels(model, kernels)
-    if kernels.matmul == "onednn":
-        pack_for_good(model.transformer.h)
     return kernels
 
 

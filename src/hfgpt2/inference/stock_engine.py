@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from hfgpt2.inference.beams import by_prompt, hand_out
 from hfgpt2.inference.continuation import Continuation
 from hfgpt2.inference.sampling import Sampler
 from hfgpt2.models.sources import quiet
@@ -33,6 +34,15 @@ class StockEngine:
             batch = rows[first : first + self._batch_size]
             while batch := [row for row in batch if not row.finish]:
                 self._run_until_a_slide(batch, sampler, on_step)
+
+    def search(
+        self, rows: Sequence[Continuation], sampler: Sampler, on_step: Callable[[], None]
+    ) -> None:
+        """Transformers' own beam search. The batch size counts prompts."""
+        prompts = by_prompt(rows)
+        for first in range(0, len(prompts), self._batch_size):
+            self._search(prompts[first : first + self._batch_size], sampler)
+            on_step()
 
     def loss(self, inputs: list[int], targets: list[int]) -> float:
         """The sum over the targets."""
@@ -74,6 +84,44 @@ class StockEngine:
                 stopping_criteria=StoppingCriteriaList([finished]),
                 synced_gpus=self._synced,
             )
+
+    def _search(self, prompts: list[list[Continuation]], sampler: Sampler) -> None:
+        settings, rules = sampler.settings, prompts[0][0].rules
+        width, has_encoder = settings.num_beams, self._model.config.is_encoder_decoder
+        for copies in prompts:
+            for row in copies:
+                row.begin()
+        ids, mask = self._padded([copies[0].source or copies[0].window for copies in prompts])
+        start = 1 if has_encoder else ids.shape[1]
+        padding = [0 if has_encoder else start - len(copies[0].window) for copies in prompts]
+
+        def restricted(beams: Tensor, scores: Tensor) -> Tensor:
+            seen = (beam[padding[n // width] :].tolist() for n, beam in enumerate(beams))
+            return sampler.for_beams(scores, seen, beams.shape[1] - start, rules.ends)
+
+        def stopped(beams: Tensor, _scores: Any, **_: Any) -> Tensor:
+            found = list(map(rules.has_stopped, beams[:, start:].tolist()))
+            return torch.tensor(found, device=beams.device)
+
+        options = {
+            "max_new_tokens": rules.max_new_tokens,
+            "num_beams": width,
+            "num_return_sequences": width,
+            "length_penalty": settings.length_penalty,
+            "early_stopping": settings.early_stopping,
+            "eos_token_id": sorted(rules.ends) or None,
+            "use_cache": True,
+        }
+        with quiet(), self._only(options) as config:
+            written = self._model.generate(
+                ids,
+                attention_mask=mask,
+                generation_config=config,
+                logits_processor=LogitsProcessorList([restricted]),
+                stopping_criteria=StoppingCriteriaList([stopped] if rules.stop_strings else []),
+            )
+        for copies, ranked in zip(prompts, written[:, start:].split(width), strict=True):
+            hand_out(copies, ranked.tolist())
 
     def _padded(self, inputs: list[list[int]]) -> tuple[Tensor, Tensor]:
         ids = torch.zeros(len(inputs), max(map(len, inputs)), dtype=torch.long)

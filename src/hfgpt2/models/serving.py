@@ -1,5 +1,6 @@
 """Find and load a trained model for `eval`, `generate` and `predict`."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
+from hfgpt2.compat.swapping import variable_set
 from hfgpt2.errors import UserError
 from hfgpt2.models.adapters import stored_vocabulary
 from hfgpt2.models.configs import stored_config
@@ -18,6 +20,7 @@ from hfgpt2.models.tokenizers import load_tokenizer, warn_of_foreign_tokenizer
 from hfgpt2.models.weights.files import held, unwrapped
 from hfgpt2.models.weights.fitting import by_model_names, fitted
 from hfgpt2.models.weights.loading import empty_model, fill, weight_stream, weights_for
+from hfgpt2.parallel import cores
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks, joined
 from hfgpt2.parallel.tensor_slices import check_launch, check_splittable, slicing
@@ -53,6 +56,22 @@ def serving_ranks(serving: ServingSettings) -> Iterator[Ranks]:
         device_type, use_deepspeed=slices > 1, backend=None, timeout_seconds=_TIMEOUT_SECONDS
     ) as ranks:
         yield replace(ranks, slices=slices)
+
+
+@contextmanager
+def own_process(serving: ServingSettings) -> Iterator[Ranks]:
+    """For a call from Python: no group is joined, and the process is left as it was found."""
+    device_type = hardware.device_type(serving.use_cpu)
+    hardware.check_cards(device_type, 1)
+    cards = [torch.cuda.current_device()] if device_type == "cuda" else []
+    threads = torch.get_num_threads()
+    with variable_set("DS_ACCELERATOR", device_type), torch.random.fork_rng(cards):
+        if cores.THREADS not in os.environ:  # PyTorch does not see a container's quota
+            torch.set_num_threads(min(threads, cores.cores_of_a_rank(1)))
+        try:
+            yield Ranks(0, 1, torch.device(device_type, *cards))
+        finally:
+            torch.set_num_threads(threads)
 
 
 def find_served(settings: ModelSettings) -> Served:

@@ -1,14 +1,17 @@
 """What `hfgpt2 generate` reads and writes, how it picks tokens, and what runs the model."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.fields import flag
+from hfgpt2.settings.paths import require_utf8
 
 DEFAULT_TEMPERATURE = 0.8
+_MOST_LENGTH_PENALTY = 10
 _FASTA_SUFFIXES = (".fasta", ".fa", ".faa", ".fas", ".fna")
 
 
@@ -48,6 +51,29 @@ class PromptSettings:
 
 
 @dataclass(frozen=True)
+class ChatSettings:
+    """Chat"""
+
+    chat: bool | None = flag(
+        None, "ask through the chat template; by default, only instructions and conversations"
+    )
+    system_prompt: str | None = flag(None, "a first turn that tells the model how to answer")
+    chat_template: str | None = flag(
+        None, "plain, chatml, alpaca or a Jinja file; by default, the model's own"
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("system_prompt", "chat_template"):
+            if (value := getattr(self, name)) is not None and self.chat is False:
+                raise UserError(f"--{name} contradicts --chat false. Leave one out.")
+            require_utf8(f"--{name}", value or "")
+
+    @property
+    def is_asked(self) -> bool:
+        return bool(self.chat or self.system_prompt or self.chat_template)
+
+
+@dataclass(frozen=True)
 class SamplingSettings:
     """Sampling"""
 
@@ -64,9 +90,12 @@ class SamplingSettings:
     no_repeat_ngram_size: int = flag(0, "never repeat a run of this many tokens")
     stop_strings: tuple[str, ...] = flag((), r"end the text before any of these; \n is a new line")
     seed: int | None = flag(None, "by default a new one, which is printed")
+    num_beams: int = flag(1, "above 1, search for the likeliest text with so many beams")
+    length_penalty: float = flag(1.0, "a beam's score is divided by its length to this power")
+    early_stopping: bool = flag(False, "end the search as soon as --num_beams texts are finished")
 
     def __post_init__(self) -> None:
-        _require_at_least(self, 1, "max_new_tokens")
+        _require_at_least(self, 1, "max_new_tokens", "num_beams")
         _require_at_least(self, 0, "min_new_tokens", "temperature", "top_k", "seed")
         _require_at_least(self, 0, "no_repeat_ngram_size")
         if not 0 < self.top_p <= 1:
@@ -87,13 +116,35 @@ class SamplingSettings:
                 f"--temperature {self.temperature} contradicts --do_sample "
                 f"{str(self.do_sample).lower()}. Leave one out."
             )
+        if self.num_beams > 1 and self.asked_temperature:
+            raise UserError(
+                "--num_beams: beam search draws nothing at random. Leave out --temperature, "
+                "--do_sample, --top_k, --top_p and --min_p."
+            )
+        if abs(self.length_penalty) > _MOST_LENGTH_PENALTY:
+            raise UserError(
+                f"--length_penalty: {self.length_penalty:g} is out of range. Give "
+                f"-{_MOST_LENGTH_PENALTY} to {_MOST_LENGTH_PENALTY}; 0 to 2 is usual."
+            )
+        for name in ("length_penalty", "early_stopping"):
+            if self.num_beams == 1 and getattr(self, name) != getattr(SamplingSettings, name):
+                raise UserError(f"--{name}: it is for beam search. Add --num_beams, such as 4.")
 
-    def temperature_for(self, *, is_encoder_decoder: bool) -> float:
+    @property
+    def asked_temperature(self) -> float:
+        """Greedy, unless a flag asks for sampling."""
         if self.temperature is not None:
             return self.temperature
         is_asked = self.top_p < 1 or self.min_p > 0 or self.top_k != SamplingSettings.top_k
-        samples = is_asked or not is_encoder_decoder if self.do_sample is None else self.do_sample
+        samples = is_asked if self.do_sample is None else self.do_sample
         return DEFAULT_TEMPERATURE if samples else 0
+
+    def temperature_for(self, *, is_encoder_decoder: bool) -> float:
+        is_open = self.temperature is None and self.do_sample is None and self.num_beams == 1
+        return DEFAULT_TEMPERATURE if is_open and not is_encoder_decoder else self.asked_temperature
+
+    def with_seed(self) -> "SamplingSettings":
+        return replace(self, seed=secrets.randbelow(2**31)) if self.seed is None else self
 
 
 @dataclass(frozen=True)
@@ -113,3 +164,13 @@ class DecodingSettings:
     def __post_init__(self) -> None:
         _require_at_least(self, 1, "per_device_eval_batch_size")
         _require_at_least(self, 0, "prompt_lookup_num_tokens")
+
+
+def check_beams(sampling: SamplingSettings, decoding: DecodingSettings, copies: int = 1) -> None:
+    if 1 < sampling.num_beams < copies:
+        raise UserError(
+            f"--num_return_sequences: {sampling.num_beams} beams cannot give {copies} texts. "
+            "Raise --num_beams."
+        )
+    if sampling.num_beams > 1 and decoding.prompt_lookup_num_tokens:
+        raise UserError("--prompt_lookup_num_tokens: beam search cannot guess ahead. Leave it out.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_type_hints
 
 from hfgpt2.errors import UserError
 from hfgpt2.settings.commands.generation import SamplingSettings
@@ -10,7 +10,7 @@ from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.fields import flag
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags
+from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags, typed_values
 from hfgpt2.settings.sources.spellings import GENERATION_FLAGS, PRECISIONS, translate_generation
 
 _FOR_TRAINING: dict[type, tuple[str, ...]] = {
@@ -59,3 +59,10 @@ def parse_serving(
     if precision := PRECISIONS.get(str(given.pop("dtype", ""))):
         given.setdefault("precision", precision)
     return [build_section(section, given) for section in sections]
+
+
+def from_keywords(given: Mapping[str, object], keywords: type, *sections: type) -> list[Any]:
+    """The same from Python, where the TypedDict `keywords` names the flags that may be given."""
+    declared = {name: each for section in sections for name, each in flags_of(section).items()}
+    values = typed_values(given, {name: declared[name] for name in get_type_hints(keywords)})
+    return [build_section(section, values) for section in sections]
