@@ -85,7 +85,9 @@ def test_predictions_are_near_a_real_run_on_a_card(case, tmp_path):
 
 
 def test_each_stage_shards_one_more_part():
-    flags = f"{XL} --hardware 8xA100 --gradient_accumulation_steps 2 --deepspeed"
+    flags = (
+        f"{XL} --hardware 8xA100 --gradient_accumulation_steps 2 --cuda_graphs false --deepspeed"
+    )
     one, two, three = (plans.report(flags, f"zero{n}").given.memory for n in (1, 2, 3))
     assert (
         one.parts.optimizer == two.parts.optimizer == three.parts.optimizer == 12 * XL_WEIGHTS / 8

@@ -124,11 +124,15 @@ def test_a_pipeline_is_offered_over_a_slow_network():
 
 @pytest.mark.parametrize(("name", "passes"), [("zero1", 3), ("zero2", 9), ("zero3", 12)])
 def test_what_each_stage_sends(name, passes):
-    setup = plans.setup(
-        SMALL, "--hardware 8xA100 --gradient_accumulation_steps 4 --deepspeed", name
-    )
+    flags = "--hardware 8xA100 --gradient_accumulation_steps 4 --cuda_graphs false --deepspeed"
+    setup = plans.setup(SMALL, flags, name)
     assert estimate_speed(setup).sent_bytes == passes * 2 * SMALL_WEIGHTS * 7 / 8
     assert estimate_speed(replace(setup, cluster=named_cluster("A100"))).sent_bytes == 0
+
+
+def test_under_a_graph_stage_2_exchanges_once_a_step():
+    flags = "--hardware 8xA100 --gradient_accumulation_steps 4 --deepspeed zero2"
+    assert plans.report(SMALL, flags).given.speed.sent_bytes == 3 * 2 * SMALL_WEIGHTS * 7 / 8
 
 
 def test_an_even_pipeline_idles_as_the_textbook_says():

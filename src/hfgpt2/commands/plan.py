@@ -12,9 +12,9 @@ from hfgpt2.errors import UserError
 from hfgpt2.parallel.launcher import place
 from hfgpt2.planning import flags, search
 from hfgpt2.planning.cluster import Cluster, named_cluster, this_cluster
-from hfgpt2.planning.inputs import planned_config, planned_steps
+from hfgpt2.planning.inputs import planned_config, planned_setup, planned_steps
 from hfgpt2.planning.report import Report, rough_note
-from hfgpt2.planning.setup import Setup, setup_of
+from hfgpt2.planning.setup import Setup
 from hfgpt2.settings import hardware
 from hfgpt2.settings.commands.plan import PlanSettings
 from hfgpt2.settings.paths import user_path
@@ -109,7 +109,7 @@ def _setup(settings: Settings, cluster: Cluster) -> Setup:
             "--do_eval alone trains nothing, and plans are for training. Add --do_train."
         )
     config = planned_config(settings)
-    if not (setup := setup_of(settings, config, cluster)):
+    if not (setup := planned_setup(settings, config, cluster)):
         raise UserError(
             f"the config of this {config.model_type} model gives no width, depth and vocabulary "
             "above 0 to plan by. Check --config_name and --config_overrides."

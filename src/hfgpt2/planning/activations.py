@@ -63,6 +63,19 @@ def block_tensors(setup: Setup) -> list[int]:
     return [each * elements for sizes, elements in kinds for each in sizes]
 
 
+def moved_bytes(setup: Setup) -> float:
+    """What a block's small kernels read and write for one token, forward and backward."""
+    shape, size = setup.shape, setup.compute_bytes
+    is_selective = setup.checkpointing == "selective" and setup.has_fast_path
+    # Passes over a tensor: norms, sums, joins and dropout; then the activation and its bias.
+    narrow = 38 + 10 * shape.residual_dropout + 4 * is_selective
+    wide = size * (6 + 2 * is_selective + 8 * (shape.wide_matrices - 1))
+    if shape.spelled_out_gelu and not setup.is_fused:
+        wide = 55 * _upcast_bytes(setup)
+    scores = 6 * sum(_score_bytes(setup)) * shape.heads * setup.length
+    return narrow * setup.weight_bytes * shape.width + wide * shape.inner + scores
+
+
 def head_bytes(share: Share, tokens: int, *, learning: bool) -> float:
     """The logits and their like, at their most."""
     setup = share.setup
@@ -77,8 +90,10 @@ def head_bytes(share: Share, tokens: int, *, learning: bool) -> float:
     chunk = min(tokens, most, _MAX_CHUNK_TOKENS) * vocabulary
     if size == 4:
         return 4 * chunk
+    # Evaluation on a card, and a card without Triton, take an fp32 copy.
+    is_in_place = setup.on_cpu or (learning and setup.cluster.card.has_triton)
     centred_head = 2 * math.prod(setup.shape.embedding)
-    return centred_head + chunk * (2 if setup.on_cpu else 6)
+    return centred_head + chunk * (2 if is_in_place else 6)
 
 
 def evaluation_bytes(share: Share) -> float:

@@ -17,6 +17,8 @@ class Card:
     link_gb_per_second: float = 10  # to the node's other cards: PCIe, unless it has NVLink
     # What CUDA reports of the nominal size. Error correction takes more of a GDDR card.
     usable_share: float = 0.98
+    # Of the peak, in large matrix products. Power holds back the smallest and the largest cards.
+    sustained_share: float = 0.8
 
     @property
     def is_cpu(self) -> bool:
@@ -27,6 +29,15 @@ class Card:
         return self.capability >= 8
 
     @property
+    def has_triton(self) -> bool:
+        return self.capability >= 7
+
+    @property
+    def attention_share(self) -> float:
+        """Attention's pace, beside that of matrix products."""
+        return {0: 1, 8: 0.55, 12: 0.55}.get(self.capability, 0.3)
+
+    @property
     def has_bf16(self) -> bool:
         return self.capability >= 8
 
@@ -35,18 +46,18 @@ _CORRECTED = 0.92
 CARDS = (
     Card("P100", (16, 12), 6, 9.3, 9.3, 732),
     Card("V100", (16, 32), 7, 15.7, 125, 900, 120),
-    Card("T4", (16,), 7, 8.1, 65, 320, usable_share=_CORRECTED),
-    Card("A10", (24,), 8, 31, 125, 600, usable_share=_CORRECTED),
+    Card("T4", (16,), 7, 8.1, 65, 320, usable_share=_CORRECTED, sustained_share=0.55),
+    Card("A10", (24,), 8, 31, 125, 600, usable_share=_CORRECTED, sustained_share=0.55),
     Card("A10G", (24,), 8, 31, 70, 600, usable_share=_CORRECTED),
     Card("A40", (48,), 8, 37, 150, 696, usable_share=_CORRECTED),
     Card("A6000", (48,), 8, 39, 155, 768),
     Card("A100", (40, 80), 8, 19.5, 312, 1555, 230),
-    Card("L4", (24,), 8, 30, 121, 300, usable_share=_CORRECTED),
+    Card("L4", (24,), 8, 30, 121, 300, usable_share=_CORRECTED, sustained_share=0.55),
     Card("L40", (48,), 8, 90, 181, 864, usable_share=_CORRECTED),
-    Card("L40S", (48,), 8, 92, 362, 864, usable_share=_CORRECTED),
-    Card("H100", (80,), 9, 67, 989, 3350, 360),
-    Card("H200", (141,), 9, 67, 989, 4800, 360),
-    Card("B200", (180,), 10, 75, 2250, 7700, 700),
+    Card("L40S", (48,), 8, 92, 362, 864, usable_share=_CORRECTED, sustained_share=0.64),
+    Card("H100", (80,), 9, 67, 989, 3350, 360, sustained_share=0.64),
+    Card("H200", (141,), 9, 67, 989, 4800, 360, sustained_share=0.64),
+    Card("B200", (180,), 10, 75, 2250, 7700, 700, sustained_share=0.64),
     Card("GTX1060", (6, 3), 6, 4.4, 4.4, 192),
     Card("GTX1080Ti", (11,), 6, 11.3, 11.3, 484),
     Card("RTX2060", (6, 12), 7, 6.5, 26, 336, usable_share=0.96),
@@ -64,7 +75,7 @@ CARDS = (
     Card("RTX5090", (32,), 12, 105, 210, 1792),
 )
 # One Zen 4 core: its matmul ceilings, and the pace of elementwise work through PyTorch.
-CORE = Card("CPU", (), 0, 0.11, 0.22, 2, 1, usable_share=1)
+CORE = Card("CPU", (), 0, 0.11, 0.22, 2.4, 1, usable_share=1, sustained_share=0.7)
 
 
 def plain_name(name: str) -> str:

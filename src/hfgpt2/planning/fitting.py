@@ -3,14 +3,16 @@
 import logging
 import shlex
 from dataclasses import replace
-from typing import Any
+
+from transformers import PreTrainedConfig
 
 from hfgpt2.parallel.launcher import place
 from hfgpt2.planning import report
 from hfgpt2.planning.cluster import this_cluster
 from hfgpt2.planning.flags import changed_flags, changed_values, words_of
+from hfgpt2.planning.inputs import planned_setup
 from hfgpt2.planning.search import Plan, alternatives, fastest, leanest, plan_of, remedies
-from hfgpt2.planning.setup import Setup, setup_of
+from hfgpt2.planning.setup import Setup
 from hfgpt2.settings.resolve import Settings, with_changes
 
 logger = logging.getLogger(__name__)
@@ -24,18 +26,24 @@ _BY_HAND = (
 )
 
 
-def fitted_settings(settings: Settings, config: Any, longest_row: int | None = None) -> Settings:
+def fitted_settings(
+    settings: Settings, config: PreTrainedConfig, longest_row: int | None = None
+) -> Settings:
     """What --auto_fit makes of these settings."""
     changes = _fitted_values(settings, config, longest_row)
     return with_changes(settings, changes, "auto_fit") if changes else settings
 
 
-def fitted_flags(settings: Settings, config: Any, longest_row: int | None = None) -> list[str]:
+def fitted_flags(
+    settings: Settings, config: PreTrainedConfig, longest_row: int | None = None
+) -> list[str]:
     """The same, as words for a command line."""
     return words_of(_fitted_values(settings, config, longest_row))
 
 
-def _fitted_values(settings: Settings, config: Any, longest_row: int | None) -> dict[str, object]:
+def _fitted_values(
+    settings: Settings, config: PreTrainedConfig, longest_row: int | None
+) -> dict[str, object]:
     """The flags of the fastest settings that fit, or else of those that come nearest. They depend
     only on the settings, the config and the machine's whole memory."""
     if not (setup := _setup(settings, config, longest_row)):
@@ -57,7 +65,9 @@ def _fitted_values(settings: Settings, config: Any, longest_row: int | None) -> 
     return flags
 
 
-def warn_if_too_large(settings: Settings, config: Any, longest_row: int | None = None) -> None:
+def warn_if_too_large(
+    settings: Settings, config: PreTrainedConfig, longest_row: int | None = None
+) -> None:
     setup = _setup(settings, config, longest_row)
     if not setup or (plan := plan_of(setup)).fits:
         return
@@ -70,7 +80,10 @@ def warn_if_too_large(settings: Settings, config: Any, longest_row: int | None =
 
 
 def memory_advice(
-    settings: Settings, config: Any, longest_row: int | None = None, fitted: Settings | None = None
+    settings: Settings,
+    config: PreTrainedConfig,
+    longest_row: int | None = None,
+    fitted: Settings | None = None,
 ) -> str:
     """What to add to the command that gave `settings`, which --auto_fit made into `fitted`."""
     if not settings.trainer.do_train:
@@ -96,13 +109,13 @@ def memory_advice(
     )
 
 
-def _setup(settings: Settings, config: Any, longest_row: int | None) -> Setup | None:
+def _setup(settings: Settings, config: PreTrainedConfig, longest_row: int | None) -> Setup | None:
     """A classifier's rows are padded only to each other, and are often far shorter than a block."""
     if not settings.trainer.do_train:
         return None
     here = place()
     cluster = this_cluster(settings.device_type, here.local_size, here.world_size)
-    setup = setup_of(settings, config, cluster)
+    setup = planned_setup(settings, config, cluster)
     return replace(setup, length=longest_row) if setup and longest_row else setup
 
 

@@ -3,17 +3,20 @@
 import dataclasses
 import logging
 import math
-from typing import Any
+
+from transformers import PreTrainedConfig
 
 from hfgpt2.data.corpus import checked_block_size
 from hfgpt2.errors import UserError
 from hfgpt2.models.configs import check_shape, stored_config
+from hfgpt2.models.fast.choice import COMPILING_SECONDS, seconds_saved_by_compiling
 from hfgpt2.models.heads import require_head
 from hfgpt2.models.lora import check_adaptable
 from hfgpt2.models.overrides import apply_overrides
 from hfgpt2.models.sources import Source, quiet
 from hfgpt2.models.tokenizers import load_tokenizer
-from hfgpt2.planning.setup import Setup
+from hfgpt2.planning.cluster import Cluster
+from hfgpt2.planning.setup import Setup, setup_of
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.shipped import shipped
@@ -27,10 +30,11 @@ _SHIPPED = {
     "eleutherai/gpt-neo-2.7b": "gpt-neo-2.7b",
     **{f"openai-community/gpt2{size}": f"gpt2{size}" for size in ("", "-medium", "-large", "-xl")},
 }
+_FAST_CARD = 100_000  # tokens a second, as `train` guesses under a time budget
 _BYTES_PER_TOKEN = {".bin": 2, ".map": 2, ".txt": 4, ".csv": 4, ".jsonl": 4, ".json": 4}
 
 
-def planned_config(settings: Settings) -> Any:
+def planned_config(settings: Settings) -> PreTrainedConfig:
     """The config with the sizes that train would give it."""
     model = settings.model
     name = None if model.config_name else _SHIPPED.get((model.base_model or "").lower())
@@ -68,6 +72,19 @@ def _new_vocabulary(settings: Settings) -> int | None:
     except UserError as error:
         logger.warning("planning for the architecture's usual vocabulary. %s", error)
         return None
+
+
+def planned_setup(settings: Settings, config: PreTrainedConfig, cluster: Cluster) -> Setup | None:
+    """Compiled where the run is known to be long enough for `train` to choose that."""
+    setup = setup_of(settings, config, cluster)
+    if not setup or setup.on_cpu or settings.kernels.torch_compile is not None:
+        return setup
+    steps, seconds = planned_steps(settings, setup), settings.run.budget_seconds
+    limits = (steps and steps * setup.accumulation * setup.tokens, seconds and seconds * _FAST_CARD)
+    elements = min(filter(None, limits), default=0) * setup.shape.layers * setup.shape.width
+    saved = seconds_saved_by_compiling(elements, 1e9 * cluster.card.memory_gb_per_second)
+    can_compile = setup.fused_kernels and setup.has_fast_path and cluster.card.has_triton
+    return dataclasses.replace(setup, compiled=can_compile and saved >= COMPILING_SECONDS)
 
 
 def planned_steps(settings: Settings, setup: Setup) -> int | None:

@@ -1,6 +1,7 @@
 """A run's peak memory, on its fullest device and node, and the size of its checkpoints."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 from hfgpt2.planning.rank_memory import Parts, RankMemory
@@ -32,6 +33,11 @@ def estimate_memory(setup: Setup) -> Memory:
     return Memory(
         parts, moment, per_node * host, per_node * nvme, tuple(peak[1].total for peak in peaks)
     )
+
+
+def has_room_for_graph(setup: Setup) -> bool:
+    (share,) = setup.shares()
+    return RankMemory(share).graph_bytes() <= (setup.cluster.device_room or math.inf)
 
 
 def checkpoint_bytes(setup: Setup) -> int:

@@ -17,6 +17,7 @@ _RUNTIME_BYTES, _DEEPSPEED_BYTES = 555 * MIB, 30 * MIB
 # Not measured: what CUDA's libraries add on the host, and cuBLAS's workspaces on the card.
 _CUDA_HOST_BYTES, _WORKSPACE_BYTES = 1024 * MIB, 64 * MIB
 _STAGE_0_BUCKET = 500_000_000
+_PIECE_ELEMENTS = 2**25  # as in training/engine/unsharded.py
 _LOOKING_AHEAD = ("stage3_prefetch_bucket_size", "stage3_max_live_parameters")
 
 
@@ -47,18 +48,21 @@ class RankMemory:
     def __init__(self, share: Share) -> None:
         self.share, self.setup = share, share.setup
         setup = self.setup
-        self.stage, self.size = setup.stage, setup.weight_bytes
+        self.stage, self.size = 0 if setup.skips_engine else setup.stage, setup.weight_bytes
+        self.replays = setup.replays
+        # A graph's passes go by the engine's hooks, and add their gradients to a buffer.
+        self.hooks = 0 if self.replays else self.stage
         self.trained, self.frozen = share.trained, share.frozen
         self.largest = share.largest_trained
         self.shards = setup.replicas if self.stage else 1
         self.own = self.trained / self.shards  # the weights that this rank updates
         self.states = share.state_bytes / self.shards
-        self.accumulates = setup.accumulation > 1
+        self.accumulates = setup.accumulation > 1 and not self.replays
         self.offloads = bool(setup.offload("optimizer"))
         self.swaps = setup.offload("optimizer").get("device") == "nvme"
         self.bucket = setup.zero_size("reduce_bucket_size") if self.stage else 0
         # Stages 1 and 2 have theirs only in the backward pass, and two where it overlaps.
-        self.buckets = (1 + setup.overlaps) * self.bucket * (self.stage < 3)
+        self.buckets = (1 + setup.overlaps) * self.bucket * (self.hooks in (1, 2))
         if setup.on_cpu:  # pages that are never written cost nothing
             self.bucket = min(self.bucket, self.trained)
             self.buckets = min(self.buckets, self.trained)
@@ -88,6 +92,8 @@ class RankMemory:
             "the optimizer step": self._step(),
             "saving": self._saving(),
         }
+        if self.replays and self.stage:
+            passing["the exchange of gradients"] = self._exchange()
         if setup.evaluates:
             evaluating = Parts(activations=activations.evaluation_bytes(self.share))
             passing["evaluation"] = evaluating + self._gathered(), _NOTHING
@@ -97,11 +103,21 @@ class RankMemory:
         if setup.on_cpu:
             sums = {name: a + b + Parts(runtime=runtime) for name, (a, b) in pairs.items()}
             return [(name, parts, parts) for name, parts in sums.items()]
-        workspace, libraries = Parts(buffers=_WORKSPACE_BYTES), runtime + _CUDA_HOST_BYTES
+        # A graph is captured on a stream of its own, which gets its own workspaces.
+        workspace = Parts(buffers=_WORKSPACE_BYTES * (1 + self.replays))
+        libraries = runtime + _CUDA_HOST_BYTES
         return [
             (name, device + workspace, host + Parts(runtime=libraries))
             for name, (device, host) in pairs.items()
         ]
+
+    def graph_bytes(self) -> float:
+        """What the card must hold if micro-batches are replayed. Between replays the graph's pool
+        counts as free, but the optimizer cannot use it."""
+        pool = max(device.total for device, _ in (self._loss(), self._backward_begins()))
+        pool = max(pool, self._backward_ends()[0].total)
+        beside = max(self._step()[0].total, self._exchange()[0].total)
+        return self._always[0].total + 2 * _WORKSPACE_BYTES + pool + beside
 
     def _resident(self) -> _Pair:
         setup, size, own = self.setup, self.size, self.own
@@ -115,7 +131,7 @@ class RankMemory:
                 held = min(weights, size * offload["max_in_cpu"])
                 self.nvme_bytes, host = weights - held, Parts(buffers=size * buffers)
             weights, host = 0, host + Parts(weights=held)
-        device = Parts(weights=weights)
+        device = Parts(weights=weights, gradients=size * self.trained * self.replays)
         if setup.shape.kind == "gpt_neo":  # each layer has a square of booleans for its mask
             device += Parts(buffers=self.share.layers * (setup.shape.positions or 0) ** 2)
         if self.frozen and self.stage < 3:
@@ -124,7 +140,8 @@ class RankMemory:
             is_ddp = setup.sharding is None and setup.replicas > 1
             padding = self.padding * (1 + self.states // (4 * self.trained))
             buffers = padding + 4 * self.trained * is_ddp
-            return device + Parts(optimizer=self.states, buffers=buffers), host
+            masters = 4 * self.trained * (size == 2)
+            return device + Parts(optimizer=self.states + masters, buffers=buffers), host
 
         is_own_master = self.stage == 3 and size == 4 and not self.offloads
         state = Parts(optimizer=self.states + 4 * own * (not is_own_master))
@@ -153,6 +170,8 @@ class RankMemory:
             host = Parts(weights=4 * self.trained + frozen)
             if self.size == 4 or self.frozen:
                 return _NOTHING, host + whole
+            if not self.stage:  # each weight moves to the card, and is cast there
+                return Parts(weights=2 * self.trained, optimizer=4 * self.trained), host + whole
             if not self.setup.on_cpu:  # it is cast before it moves to the card
                 host += Parts(weights=2 * self.trained)
             master = Parts(optimizer=4 * self.own, buffers=4 * self.own)
@@ -189,13 +208,13 @@ class RankMemory:
     def _gradients(self, *, complete: bool) -> Parts:
         """Of earlier micro-batches and, once its backward pass is complete, of this one."""
         size, own = self.size, self.own
-        if self.stage == 3 or (self.stage == 2 and self.offloads):
+        if self.hooks == 3 or (self.hooks == 2 and self.offloads):
             return _NOTHING
-        if self.stage == 2:
+        if self.hooks == 2:
             return Parts(gradients=size * self._held() * (self.accumulates + complete))
         whole = (size * self.trained + self.padding) * (self.accumulates or complete)
         # Stage 1 copies its own part out of the whole, which on the CPU replaces it page by page.
-        copied = self.stage == 1 and complete and not (self.offloads or self.setup.on_cpu)
+        copied = self.hooks == 1 and complete and not (self.offloads or self.setup.on_cpu)
         return Parts(gradients=whole + size * own * copied)
 
     def _held(self) -> float:
@@ -206,7 +225,7 @@ class RankMemory:
         """The flat copy of what is being reduced or, after it, the fp64 copy for an offloaded
         gradient's norm."""
         if not self.stage:
-            return 4 * min(self.trained, _STAGE_0_BUCKET) * (self.setup.sharding is not None)
+            return 4 * min(self.trained, _STAGE_0_BUCKET) * self.setup.has_engine
         flat = self.size * min(self.trained, max(self.bucket, self.largest))
         return max(flat, self._norm() * self.offloads)
 
@@ -226,8 +245,7 @@ class RankMemory:
         setup = self.setup
         head = activations.head_bytes(self.share, setup.tokens, learning=True)
         # The chunked loss sums the head's gradient in fp32 as it goes.
-        each = 4 + 2 * (setup.compute_bytes == 2 and not setup.on_cpu)
-        early = self._head_gradient() * each * setup.chunks_loss
+        early = 4 * self._head_gradient() * setup.chunks_loss
         return self._forward() + Parts(activations=head, gradients=early), _NOTHING
 
     def _backward_begins(self) -> _Pair:
@@ -236,7 +254,7 @@ class RankMemory:
             gradients=self.size * self._head_gradient(),
             buffers=self.size * self.buckets,
         )
-        if self.stage in (1, 2) and not (self.setup.on_cpu or self.offloads):
+        if self.hooks in (1, 2) and not (self.setup.on_cpu or self.offloads):
             # The shard's gradients have their place from the first bucket on.
             working += Parts(gradients=self.size * self._held() * self.setup.overlaps)
         return self._forward() + working, _NOTHING
@@ -249,17 +267,26 @@ class RankMemory:
         if setup.checkpointing != "full":
             first_block += setup.tokens * activations.block_bytes(setup)
         ends = self.embedding * self.size * share.is_first
-        is_counted = self.stage < 2 and not self.accumulates
+        is_counted = self.hooks < 2 and not self.accumulates
         block = Parts(activations=first_block, gradients=ends * (share.is_tied - is_counted))
         # The sum is made in place where autograd has itself made the head's, by a cast.
         tied = 2 if setup.chunks_loss and self.size == 2 else 3
         embedding = Parts(gradients=ends * ((tied if share.is_tied else 1) - is_counted))
         if self._gathered().total:
             embedding += Parts(buffers=ends)
-        reducing = Parts(gradients=ends * (not is_counted), buffers=self._reduction())
+        reduced = 0 if self.replays else self._reduction()
+        reducing = Parts(gradients=ends * (not is_counted), buffers=reduced)
         most = max(block, embedding, reducing, key=lambda parts: parts.total)
         beside = Parts(activations=waiting, buffers=self.size * self.buckets) + self.idle_heap
         return most + beside + self._gradients(complete=True), _NOTHING
+
+    def _exchange(self) -> _Pair:
+        """The engine is given the sums of a step's graphs."""
+        if not self.stage:
+            return _NOTHING, _NOTHING
+        buckets = self.size * self.bucket * (1 + self.setup.zero.overlap_comm)
+        held = self.size * self._held()
+        return Parts(gradients=held, buffers=buckets + self._reduction()), _NOTHING
 
     def _step(self) -> _Pair:
         setup, size, own = self.setup, self.size, self.own
@@ -276,7 +303,10 @@ class RankMemory:
         if self.offloads:
             return self.idle_heap, Parts(buffers=scratch)
         if not self.stage:
-            gradients = 4 * own + self.padding
+            gradients = (size * own + self.padding) * (not self.replays)
+            if size == 2:  # they are widened and applied a piece at a time
+                piece = 4 * min(own, max(_PIECE_ELEMENTS, self.largest))
+                scratch = piece * (1 + bool(scratch))
             return Parts(gradients=gradients, buffers=scratch) + self.idle_heap, _NOTHING
         held = 0 if self.stage == 3 else size * self._held()
         # The gradients are made flat and then fp32.

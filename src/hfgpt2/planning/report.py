@@ -55,9 +55,12 @@ class Report:
             "checkpoint_bytes": checkpoint_bytes(setup),
             "sent_bytes_per_step": round(speed.sent_bytes),
             "estimated_communication_seconds": speed.communication_seconds,
+            "estimated_host_seconds": speed.host_seconds,
             "estimated_step_seconds": speed.step_seconds,
             "estimated_tokens_per_second": speed.tokens_per_second,
             "estimated_total_seconds": self._total_seconds(plan),
+            "deepspeed_engine": setup.has_engine,
+            "cuda_graph": plan.replays,
             "pipeline_idle_share": speed.idle_share,
             "pipeline_layers": list(setup.stage_layers),
             "pipeline_peak_bytes": [round(b) for b in memory.stage_bytes if setup.stage_layers],
@@ -98,6 +101,7 @@ class Report:
             "ZeRO": _sharding(setup),
             "checkpointing": setup.checkpointing,
             "micro-batch x accumulation": f"{setup.micro_batch} x {setup.accumulation}",
+            "CUDA graph": "yes" if plan.replays else "",
             "peak memory a device": size(memory.peak_bytes),
             **{f"  {name}": size(b) if b else "" for name, b in asdict(memory.parts).items()},
             "  reached in": memory.moment.removeprefix("the "),
@@ -108,6 +112,7 @@ class Report:
             "pipeline idle": f"{speed.idle_share:.0%}" if is_pipeline else "",
             "sent by a device, a step": size(speed.sent_bytes) if speed.sent_bytes else "",
             "step (rough estimate)": _duration(speed.step_seconds),
+            "  the host's launching": "" if setup.on_cpu else _duration(speed.host_seconds),
             "tokens/s (rough estimate)": f"{float(f'{speed.tokens_per_second:.2g}'):,.10g}",
             "run (rough estimate)": f"{steps:,} steps, {_duration(total)}" if total else "",
             "fits": "yes" if plan.fits else "NO",
@@ -179,13 +184,15 @@ def _heading(setup: Setup) -> list[str]:
 def _sharding(setup: Setup) -> str:
     if setup.sharding is None:
         return "none"
+    if setup.skips_engine:
+        return f"stage {setup.stage} without the engine"
     devices = {setup.offload(what).get("device") for what in ("optimizer", "param")}
     offload = ", NVMe offload" if "nvme" in devices else ", offload" if "cpu" in devices else ""
     return f"stage {setup.stage}{offload}"
 
 
 def _duration(seconds: float) -> str:
-    for unit, length, most in (("s", 1, 100), ("min", 60, 100), ("h", 3600, 48)):
+    for unit, length, most in (("ms", 1e-3, 100), ("s", 1, 100), ("min", 60, 100), ("h", 3600, 48)):
         if seconds < most * length:
             return f"{float(f'{seconds / length:.2g}'):g} {unit}"
     return f"{seconds / 86_400:,.1f} days"

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from hfgpt2.planning.cards import GIB
-from hfgpt2.planning.memory import Memory, estimate_memory
+from hfgpt2.planning.memory import Memory, estimate_memory, has_room_for_graph
 from hfgpt2.planning.setup import Setup
 from hfgpt2.planning.speed import Speed, estimate_speed
 from hfgpt2.settings.optimizers import needs_whole_tensors
@@ -21,6 +21,7 @@ _LARGEST_MICRO_BATCH = 1024
 # The estimates cannot tell settings apart that are closer than this.
 _AS_FAST, _AS_LEAN = 1.05, 1.03
 _WORTH_A_TIP = 1.15
+_LEAST_HOST_SHARE, _TRIAL_NOISE = 0.1, 1.02  # as in training/engine/replay_trial.py
 _SHORTEST_BLOCK, _MOST_CARDS, _MOST_STAGES, _LORA_RANK = 128, 1024, 16, 16
 
 
@@ -29,6 +30,7 @@ class Plan:
     setup: Setup
     memory: Memory
     speed: Speed
+    replays: bool = False  # micro-batches, as a CUDA graph
 
     @property
     def fullness(self) -> float:
@@ -45,7 +47,16 @@ class Plan:
 
 
 def plan_of(setup: Setup) -> Plan:
-    return Plan(setup, estimate_memory(setup), estimate_speed(setup))
+    """With a CUDA graph where the run's trial of one should succeed."""
+    plain = replace(setup, cuda_graphs=False)
+    speed = estimate_speed(plain)
+    if setup.replays and has_room_for_graph(setup):
+        replayed = estimate_speed(setup)
+        keeps_waiting = speed.host_seconds >= _LEAST_HOST_SHARE * speed.step_seconds
+        gains = keeps_waiting and replayed.step_seconds <= speed.step_seconds * _TRIAL_NOISE
+        if setup.cuda_graphs or gains:
+            return Plan(setup, estimate_memory(setup), replayed, replays=True)
+    return Plan(setup, estimate_memory(plain), speed)
 
 
 @cache

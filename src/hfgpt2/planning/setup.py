@@ -15,6 +15,7 @@ from hfgpt2.settings.optimizers import state_bytes
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.sharding import Sharding
 from hfgpt2.settings.task import DEFAULT_TASK
+from hfgpt2.settings.zero_engine import keys_for_the_engine
 from hfgpt2.tasks.base import task_named
 
 
@@ -43,6 +44,9 @@ class Setup:
     evaluates: bool = True
     own_eval_batch: int | None = None  # None follows the micro-batch
     saves_optimizer: bool = True
+    keeps_engine: bool = False  # even where it shards nothing
+    cuda_graphs: bool | None = False  # None, where they gain and fit
+    compiled: bool = False  # but for ZeRO-3, whose hooks would split the blocks
 
     @property
     def on_cpu(self) -> bool:
@@ -75,6 +79,30 @@ class Setup:
     def stage(self) -> int:
         return self.zero.stage
 
+    @property
+    def skips_engine(self) -> bool:
+        """As settings/zero_engine.py decides it."""
+        is_alone = not self.on_cpu and self.cluster.devices == 1
+        shards_nothing = is_alone and self.stage in (1, 2) and not self.zero.offload_optimizer
+        return shards_nothing and self.fused_kernels and not self.keeps_engine
+
+    @property
+    def has_engine(self) -> bool:
+        return self.sharding is not None and not self.skips_engine
+
+    @property
+    def replays(self) -> bool:
+        """Whether a CUDA graph is wanted, and training/engine/replay_trial.py would try one."""
+        is_wanted = self.fused_kernels if self.cuda_graphs is None else self.cuda_graphs
+        return is_wanted and not (
+            self.on_cpu
+            or self.is_stock
+            or self.stage == 3
+            or self.zero.offload_optimizer
+            or self.pipeline_stages > 1
+            or self.checkpointing == "full"
+        )
+
     def offload(self, what: str) -> dict[str, Any]:
         """The JSON's offload_optimizer or offload_param; empty if that is off."""
         block = getattr(self.zero, f"offload_{what}")
@@ -87,6 +115,8 @@ class Setup:
     @property
     def overlaps(self) -> bool:
         """Whether gradients are reduced during the backward pass."""
+        if self.replays:
+            return False
         if self.sharding is None:
             return True
         return bool(self.stage and self.zero.overlap_comm and not self.stage_layers)
@@ -197,6 +227,11 @@ class Share:
         return sum(number * math.prod(size) for number, size, _ in tensors)
 
     @cached_property
+    def trained_count(self) -> int:
+        """Of tensors, each of which costs the host a hook."""
+        return sum(number for number, _, _ in self.trained_tensors())
+
+    @cached_property
     def largest_trained(self) -> int:
         return max((math.prod(size) for n, size, _ in self.trained_tensors() if n), default=0)
 
@@ -256,4 +291,8 @@ def setup_of(settings: Settings, config: Any, cluster: Cluster) -> Setup | None:
         evaluates=trainer.do_eval,
         own_eval_batch=trainer.per_device_eval_batch_size if has_eval_batch else None,
         saves_optimizer=not settings.save.save_only_model,
+        keeps_engine=settings.run.keep_deepspeed_engine
+        or bool(settings.engine and keys_for_the_engine(settings.engine)),
+        cuda_graphs=settings.kernels.cuda_graphs,
+        compiled=bool(settings.kernels.torch_compile),
     )

@@ -1,19 +1,20 @@
-"""A rough time for one step: arithmetic, memory traffic, communication and waiting."""
+"""A rough time for one step: arithmetic, memory traffic, launching, communication and waiting."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
-from hfgpt2.models.heads import Head
 from hfgpt2.planning import activations
 from hfgpt2.planning.setup import Setup, Share
 from hfgpt2.planning.shape import count
 
-_SHARE_OF_PEAK = 0.7  # that large matrix products reach
-_PASSES_OVER_ACTIVATIONS = 6
-_OPTIMIZER_BYTES_PER_WEIGHT = 40
-# Launching one block's kernels, forward and backward; ZeRO-3's hooks cost as much again.
-_BLOCK_SECONDS = 1e-3
+_SHARE_OF_BANDWIDTH = 0.84  # that small kernels reach
+_LEFT_BY_COMPILING = 0.8  # of those kernels' traffic
+# Bytes moved for each weight by an update: plain, with master weights, and in DeepSpeed's engine.
+_PLAIN_UPDATE, _MASTER_UPDATE, _ENGINE_UPDATE = 40, 50, 100
+# The host's seconds in Python and PyTorch, forward and backward, on one core of a server.
+_STEP_SECONDS, _PASS_SECONDS, _BLOCK_SECONDS, _REPLAY_SECONDS = 8e-3, 3e-3, 1.3e-3, 3e-4
+# DeepSpeed's: for a step, for each gradient, and under ZeRO-3 for gathering each weight.
+_ENGINE_STEP_SECONDS, _HOOK_SECONDS, _GATHER_SECONDS = 17e-3, 1.5e-4, 8.5e-4
 _COLLECTIVE_SECONDS = 1e-4
 _PCIE, _HOST_MEMORY, _NVME = 10e9, 40e9, 2e9  # bytes a second
 
@@ -25,41 +26,61 @@ class Speed:
     sent_bytes: float  # by the busiest device, in a step
     communication_seconds: float  # the part that computing does not hide
     idle_share: float  # of a pipeline's devices
+    host_seconds: float = 0  # that the busiest rank spends launching a step's work
 
 
 def estimate_speed(setup: Setup) -> Speed:
     shares = setup.shares()
-    passes = [_pass_seconds(share) for share in shares]
+    launching = list(map(_launching_seconds, shares))
+    # A GPU works while the next kernels are launched.
+    together = sum if setup.on_cpu else max
+    passes = list(map(together, zip(map(_pass_seconds, shares), launching, strict=True)))
     # The first micro-batch goes through every stage, and the slowest one paces the rest.
     computing = sum(passes) + (setup.accumulation - 1) * max(passes)
     idle = 1 - setup.accumulation * sum(passes) / len(shares) / computing
     sent, exposed = max(_communication(share, computing) for share in shares)
-    step = computing + exposed + max(map(_update_seconds, shares))
-    return Speed(step, setup.global_batch * setup.length / step, sent, exposed, max(0, idle))
+    # The engine waits for the gradients before it launches its update.
+    engine = _ENGINE_STEP_SECONDS * setup.has_engine
+    step = computing + exposed + together((max(map(_update_seconds, shares)), engine))
+    host = setup.accumulation * max(launching) + engine
+    tokens = setup.global_batch * setup.length
+    return Speed(step, tokens / step, sent, exposed, max(0, idle), host)
+
+
+def _launching_seconds(share: Share) -> float:
+    """The host's time for one micro-batch, with its part of the step's."""
+    setup = share.setup
+    hooks = _HOOK_SECONDS * share.trained_count * bool(setup.has_engine and setup.stage)
+    if setup.replays:
+        return _REPLAY_SECONDS + (_STEP_SECONDS + hooks) / setup.accumulation
+    blocks = _BLOCK_SECONDS * share.layers * (2 if setup.is_stock or setup.lora_rank else 1)
+    if setup.stage == 3:
+        frozen = sum(number for number, _, _ in share.model_tensors()) if share.frozen else 0
+        blocks += _GATHER_SECONDS * (share.trained_count + frozen)
+    again = 1 + (setup.checkpointing == "full") / 3
+    return _PASS_SECONDS + blocks * again + hooks + _STEP_SECONDS / setup.accumulation
 
 
 def _pass_seconds(share: Share) -> float:
-    """One micro-batch, forward and backward."""
+    """The device's time for one micro-batch, forward and backward."""
     setup, shape, card = share.setup, share.setup.shape, share.setup.cluster.card
-    is_selective = setup.checkpointing == "selective" and setup.has_fast_path
     products = 2 if setup.lora_rank else 3  # frozen weights need no gradient
     again = setup.checkpointing == "full"
-    weights = count(shape.block_matrices)
-    block = 2 * weights * (products + again) + 2 * setup.length * shape.width * (3.5 + again)
-    scored = share.has_head * (setup.masked_share if setup.head == Head.MASKED else 1)
-    flops = share.layers * block + scored * 2 * products * math.prod(shape.embedding)
+    attention = 2 * setup.length * shape.width * (3.5 + again) / card.attention_share
+    block = 2 * count(shape.block_matrices) * (products + again) + attention
+    scored = share.has_head * (setup.masked_share if setup.task == "mlm" else 1)
+    head = math.prod(shape.embedding)
+    flops = share.layers * block + scored * 2 * products * head
 
-    made = activations.block_bytes(dataclasses.replace(setup, checkpointing="off"))
-    made *= share.layers * (1 + again / 3 + is_selective / 8)
-    made += scored * shape.vocabulary * (1 if setup.chunks_loss else 6)
-    moved = _PASSES_OVER_ACTIVATIONS * made * setup.tokens
-    moved += setup.weight_bytes * (2 * share.frozen + 5 * share.trained)
+    moved = activations.moved_bytes(setup) * share.layers * (1 + again / 3)
+    moved *= _LEFT_BY_COMPILING if setup.compiled and setup.stage < 3 else 1
+    moved += scored * shape.vocabulary * (2 * setup.compute_bytes if setup.chunks_loss else 40)
+    moved *= setup.tokens
+    # Gradients are summed, and the head is centred and its gradient scaled and cast.
+    moved += setup.weight_bytes * 3 * share.trained + 24 * head * share.has_head
 
     peak = 1e12 * (card.fp32_tflops if setup.precision == "fp32" else card.half_tflops)
-    launching = share.layers * _BLOCK_SECONDS * (1 + again / 3 + (setup.stage == 3))
-    working = setup.tokens * flops / (_SHARE_OF_PEAK * peak) + moved / _bandwidth(setup)
-    # A GPU works while the next kernels are launched.
-    seconds = working + launching if setup.on_cpu else math.hypot(working, launching)
+    seconds = setup.tokens * flops / (card.sustained_share * peak) + moved / _bandwidth(setup)
     own = setup.weight_bytes * (share.trained + share.frozen) / setup.replicas
     if offload := setup.offload("param"):
         seconds += 2 * own / _offload_rate(setup, offload["device"])
@@ -69,7 +90,7 @@ def _pass_seconds(share: Share) -> float:
 
 
 def _bandwidth(setup: Setup) -> float:
-    return 1e9 * setup.cluster.card.memory_gb_per_second
+    return _SHARE_OF_BANDWIDTH * 1e9 * setup.cluster.card.memory_gb_per_second
 
 
 def _offload_rate(setup: Setup, device: str) -> float:
@@ -79,7 +100,8 @@ def _offload_rate(setup: Setup, device: str) -> float:
 def _update_seconds(share: Share) -> float:
     setup = share.setup
     own = share.trained / (setup.replicas if setup.stage else 1)
-    moved = own * _OPTIMIZER_BYTES_PER_WEIGHT * (1.5 if setup.stage else 1)
+    with_masters = _MASTER_UPDATE if setup.skips_engine else _ENGINE_UPDATE
+    moved = own * (with_masters if setup.stage else _PLAIN_UPDATE)
     if not (offload := setup.offload("optimizer")):
         return moved / _bandwidth(setup)
     rate = _bandwidth(setup) if setup.on_cpu else _HOST_MEMORY / setup.cluster.per_node
@@ -93,7 +115,7 @@ def _communication(share: Share, computing: float) -> tuple[float, float]:
     replicas, passes = setup.replicas, setup.accumulation
     # In a ring, a gather or a scatter sends this much of the whole, and an all-reduce twice that.
     ring = (replicas - 1) / replicas * setup.weight_bytes
-    reductions = passes if setup.stage > 1 else 1
+    reductions = passes if setup.stage > 1 and not setup.replays else 1
     if setup.stage == 3:
         reduced = ring * passes * (3 * share.trained + 2 * share.frozen)
     else:

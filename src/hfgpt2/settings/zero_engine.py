@@ -64,6 +64,16 @@ def shards_nothing(config: Mapping[str, Any], device_type: str, world_size: int)
         return False
     if sharding.stage not in (1, 2) or sharding.offload_optimizer:
         return False
+    if wanted := keys_for_the_engine(config):
+        logger.warning(
+            "keeping DeepSpeed's engine for the JSON's %s. One GPU is faster without it.",
+            ", ".join(wanted),
+        )
+    return not wanted
+
+
+def keys_for_the_engine(config: Mapping[str, Any]) -> list[str]:
+    """Those that only DeepSpeed's engine honours, besides the sharding."""
     wanted = [
         key
         for key, value in config.items()
@@ -76,12 +86,7 @@ def shards_nothing(config: Mapping[str, Any], device_type: str, world_size: int)
         for key, value in config[block].items()
         if value and key.startswith(("fp16_", "bf16_"))
     ]
-    if wanted:
-        logger.warning(
-            "keeping DeepSpeed's engine for the JSON's %s. One GPU is faster without it.",
-            ", ".join(wanted),
-        )
-    return not wanted
+    return wanted
 
 
 def _check_nvme(name: str, key: str, sharding: dict[str, Any]) -> None:
