@@ -6,6 +6,8 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 _datasets_cache = tempfile.TemporaryDirectory(prefix="hfgpt2-tests-")
 os.environ["HF_DATASETS_CACHE"] = _datasets_cache.name
+os.environ["HF_EVALUATE_CACHE"] = f"{_datasets_cache.name}/evaluate"
+os.environ["HF_MODULES_CACHE"] = f"{_datasets_cache.name}/modules"
 
 import pytest  # noqa: E402
 import torch  # noqa: E402

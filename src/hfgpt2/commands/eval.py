@@ -9,8 +9,17 @@ from typing import Any
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 
-from hfgpt2.data.scored import Scored, load_scored
+from hfgpt2.data.dialogue_rows import DialogueReader
+from hfgpt2.data.scored import (
+    Scored,
+    ScoredFiles,
+    answer_rows,
+    holds_answers,
+    load_scored,
+    window_size,
+)
 from hfgpt2.errors import UserError
+from hfgpt2.inference.answers import Answers
 from hfgpt2.inference.figures import Sums, sums_by_item
 from hfgpt2.inference.scoring import prepare_scoring, score_windows
 from hfgpt2.models.configs import require_causal
@@ -19,8 +28,9 @@ from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.parallel.tensor_slices import check_launch, check_splittable
 from hfgpt2.reports.scores import ScoreReport
-from hfgpt2.settings.commands.evaluation import EvaluationSettings
-from hfgpt2.settings.commands.serving import ServingSettings, parse_serving
+from hfgpt2.settings.commands.evaluation import AnswerSettings, EvaluationSettings, wants_answers
+from hfgpt2.settings.commands.generation import ChatSettings, DecodingSettings, SamplingSettings
+from hfgpt2.settings.commands.serving import MODEL_HELP, ServingSettings, parse_serving
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.kernels import KernelSettings
@@ -30,41 +40,68 @@ from hfgpt2.training.memory import peak_memory_bytes
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTION = "Score a causal language model: loss, perplexity, bits per byte and accuracy."
+_DESCRIPTION = (
+    "Score a causal language model: loss, perplexity, bits per byte and accuracy. On rows of "
+    "prompts and answers, --metric also scores the answers that it writes."
+)
 _MOST_USED = {
-    "model_name_or_path": "a Hub name, output folder, checkpoint or adapter; by default, gpt2",
+    "model_name_or_path": MODEL_HELP,
     "validation_file": "text, tables or token files; globs, folders, or - for stdin",
     "dataset_name": "a Hub data set or a local folder: its validation split is scored",
-} | dict.fromkeys(["stride", "per_document", "output_file", "last_word", "precision", "json"], "")
-_SECTIONS = (EvaluationSettings, ServingSettings, ModelSettings, DataSettings, KernelSettings)
+    **dict.fromkeys(["stride", "per_document", "output_file", "last_word", "metric"], ""),
+    **dict.fromkeys(["num_beams", "max_new_tokens", "precision", "json"], ""),
+    "max_eval_samples": "score only the first so many blocks or rows",
+}
+_SECTIONS = (
+    *(EvaluationSettings, ServingSettings, ModelSettings, DataSettings, KernelSettings),
+    *(AnswerSettings, ChatSettings, SamplingSettings),
+)
 
 
 def main(argv: list[str]) -> None:
-    how, serving, named, data, speed = parse_serving(
+    how, serving, named, data, speed, answering, chatting, sampling = parse_serving(
         argv, "hfgpt2 eval", _DESCRIPTION, *_SECTIONS, most_used=_MOST_USED
     )
+    asks_for_answers = wants_answers(how, data, answering, chatting, sampling)
     served = find_served(named)
     require_causal(served.config, served.source)
     check_splittable(served.config, serving.mp_size)
     check_launch(serving.mp_size)
     # Before the ranks meet, so that long tokenizing times nobody out.
-    scored = load_scored(how, data, named, served.tokenizer, served.config)
+    files, answers, metrics = ScoredFiles.find(data, named), None, None
+    reader = DialogueReader(data.encoding, answering.prompt_column, answering.completion_column)
+    if holds_answers(reader, files) if asks_for_answers is None else asks_for_answers:
+        answers = Answers(answer_rows(reader, files, data), chatting, served)
+        scored = answers.scored(window_size(how, data, served.config))
+        if answering.metric:
+            metrics = answers.metrics(answering.metric, trust_remote_code=named.trust_remote_code)
+    else:
+        scored = load_scored(how, data, named, served.tokenizer, served.config, files)
     writes = how.output_file is not None and place().rank == 0
     with (
-        output_file(how.output_file, scored.paths) if writes else nullcontext() as file,
+        output_file(how.output_file, files.paths) if writes else nullcontext() as file,
         serving_ranks(serving) as ranks,
     ):
         model = load_served(served, serving, ranks, AutoModelForCausalLM)
         report = ScoreReport(as_json=serving.json, documents_file=file)
-        results = _evaluate(model, served.tokenizer, scored, how, speed, ranks, report)
+        written = {}
+        if answers and metrics:  # first, since a model that is ready to score cannot generate
+            decoding = DecodingSettings(
+                per_device_eval_batch_size=how.per_device_eval_batch_size
+                or DecodingSettings.per_device_eval_batch_size,
+                fused_kernels=speed.fused_kernels,
+            )
+            written = answers.write(model, sampling, decoding, metrics, ranks)
+        results = _evaluate(model, served.tokenizer, scored, answers, how, speed, ranks, report)
     if ranks.is_first:
-        report.totals(results)
+        report.totals(results | written)
 
 
 def _evaluate(
     model: Any,
     tokenizer: Any,
     scored: Scored,
+    answers: Answers | None,
     how: EvaluationSettings,
     speed: KernelSettings,
     ranks: Ranks,
@@ -85,7 +122,8 @@ def _evaluate(
         total.add(sums)
         figures = sums.figures()  # on every rank, so that all stop at a loss that is no number
         if how.per_document and ranks.is_first:
-            report.document({"document": window.item, **figures, "text": window.text})
+            written = answers.written_for(window.item) if answers else {}
+            report.document({"document": window.item, **figures, "text": window.text, **written})
     seconds = time.perf_counter() - began
     if not total.tokens:
         raise UserError("--validation_file: it leaves no token to predict. Give more text.")

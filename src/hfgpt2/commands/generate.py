@@ -26,7 +26,7 @@ from hfgpt2.settings.commands.generation import (
     SamplingSettings,
     check_beams,
 )
-from hfgpt2.settings.commands.serving import ServingSettings, parse_serving
+from hfgpt2.settings.commands.serving import MODEL_HELP, ServingSettings, parse_serving
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
 from hfgpt2.storage.output_file import output_file
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 _DESCRIPTION = "Continue prompts, or turn input lines into output lines with a model such as T5."
 _MOST_USED = {
-    "model_name_or_path": "a Hub name, output folder, checkpoint or adapter; by default, gpt2",
+    "model_name_or_path": MODEL_HELP,
     **dict.fromkeys(["prompt", "prompt_file", "output_file", "num_return_sequences"], ""),
     **dict.fromkeys(["max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty"], ""),
     **dict.fromkeys(["chat", "num_beams", "stop_strings", "seed", "quantize", "json"], ""),
@@ -87,7 +87,9 @@ def _generate(
                 output = _output(texts.form, file, has_encoder)
             elif not serving.json:
                 output = _output(texts.form, sys.stdout, has_encoder)
-            prompts = read_prompts(texts, keep_empty=has_encoder)
+            prompts = read_prompts(
+                texts, keep_empty=has_encoder, cache_dir=served.source.settings.cache_dir
+            )
             prompts = as_prompts(prompts, chatting, served)
         if texts.form == "fasta":
             proteins.check_prompts(prompts, marker)

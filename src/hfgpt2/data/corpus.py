@@ -14,7 +14,7 @@ from hfgpt2.data.order.packing import pack_cached, pack_in_memory
 from hfgpt2.data.order.steps import IndexedData, TrainData
 from hfgpt2.data.order.stream import Stream
 from hfgpt2.data.overlap import warn_of_shared_tokens
-from hfgpt2.data.read.sources import TOKEN_KINDS
+from hfgpt2.data.read.sources import TOKEN_KINDS, DataFile
 from hfgpt2.data.splits import (
     TokenSplit,
     describe_source,
@@ -61,14 +61,15 @@ def load_corpus(
     token: str | None,
     reserved_tokens: int = 0,
     pretrained: bool = False,
+    files: tuple[list[DataFile], list[DataFile]] | None = None,
 ) -> Corpus:
     """Every rank calls this; one tokenizes while the others wait. The seed does not choose the
     held-out part, so that runs with different seeds can be compared. Blocks leave room for
-    `reserved_tokens` more."""
+    `reserved_tokens` more. `files` saves finding them again."""
     block_size = checked_block_size(settings.block_size, max_positions)
     length = block_size - reserved_tokens
     cache = DataCache.at(cache_dir, settings.overwrite_cache)
-    train_files, validation_files = find_all_sources(settings, cache, cache_dir, token)
+    train_files, validation_files = files or find_all_sources(settings, cache, cache_dir, token)
     holds_out = need_validation and not validation_files
     if need_train and not train_files:
         raise UserError("There is no training data. Add --train_file, or give --do_eval alone.")

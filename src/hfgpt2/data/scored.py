@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
 
+from hfgpt2.data.conversations import Dialogue
 from hfgpt2.data.corpus import checked_block_size, load_corpus
+from hfgpt2.data.dialogue_rows import DialogueReader
 from hfgpt2.data.order.blocks import Blocks, Concatenated
 from hfgpt2.data.order.stream import Stream
 from hfgpt2.data.order.windows import (
@@ -20,7 +22,8 @@ from hfgpt2.data.order.windows import (
     stretches,
     token_documents,
 )
-from hfgpt2.data.read.sources import TOKEN_KINDS
+from hfgpt2.data.read.columns import matching
+from hfgpt2.data.read.sources import TOKEN_KINDS, DataFile
 from hfgpt2.data.scored_rows import (
     ScoredRow,
     ScoredRows,
@@ -28,7 +31,7 @@ from hfgpt2.data.scored_rows import (
     last_word_windows,
     last_words_of,
 )
-from hfgpt2.data.splits import TokenSplit, find_all_sources, hold_out, load_split, summary
+from hfgpt2.data.splits import TokenSplit, find_all_sources, hold_out, load_split, names_of, summary
 from hfgpt2.data.store.cache import DataCache
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.errors import UserError
@@ -48,22 +51,44 @@ class Scored:
     paths: tuple[str, ...] = ()  # the files that the documents come from
 
 
+class ScoredFiles(NamedTuple):
+    train: list[DataFile]
+    validation: list[DataFile]
+
+    @classmethod
+    def find(cls, data: DataSettings, model: ModelSettings) -> "ScoredFiles":
+        if data.is_sample:
+            raise UserError("There is no data to score. Add --validation_file or --dataset_name.")
+        cache = DataCache.at(model.cache_dir, data.overwrite_cache)
+        return cls(*find_all_sources(data, cache, model.cache_dir, model.token))
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(source.path for source in (*self.train, *self.validation))
+
+
 def load_scored(
-    how: EvaluationSettings, data: DataSettings, model: ModelSettings, tokenizer: Any, config: Any
+    how: EvaluationSettings,
+    data: DataSettings,
+    model: ModelSettings,
+    tokenizer: Any,
+    config: Any,
+    files: ScoredFiles | None = None,
 ) -> Scored:
     """Mistakes in the data show here. The windows are then read as they are needed."""
-    if data.is_sample:
-        raise UserError("There is no data to score. Add --validation_file or --dataset_name.")
+    files = files or ScoredFiles.find(data, model)
     size = window_size(how, data, config)
     vocab_size = config.get_text_config().vocab_size
     if how.last_word:
-        scored = _Data(data, model, tokenizer, vocab_size).last_words(size)
+        scored = _Data(data, model, tokenizer, vocab_size, files).last_words(size)
     elif how.per_document:
-        scored = _Data(data, model, tokenizer, vocab_size).documents(size, how.stride or size - 1)
+        scored = _Data(data, model, tokenizer, vocab_size, files).documents(
+            size, how.stride or size - 1
+        )
     elif how.stride and how.stride < size:
-        scored = _Data(data, model, tokenizer, vocab_size).sliding(size, how.stride)
+        scored = _Data(data, model, tokenizer, vocab_size, files).sliding(size, how.stride)
     else:
-        scored = _blocks(data, model, tokenizer, vocab_size, size)
+        scored = _blocks(data, model, tokenizer, vocab_size, size, files)
     limit = data.max_eval_samples
     if not limit or (scored.items and scored.items < limit):
         return scored
@@ -73,6 +98,32 @@ def load_scored(
         items=limit,
         method=f"{scored.method}; at most the first {limit:,}",
     )
+
+
+def holds_answers(reader: DialogueReader, files: ScoredFiles) -> bool:
+    """As training decides it, where no flag does."""
+    first = (files.validation or files.train)[0]
+    if not reader.knows(columns := reader.columns(first)):
+        return False
+    if matching(columns, "text"):
+        logger.warning(
+            "%s: its column 'text' is scored as plain text. --task sft scores the answers alone.",
+            first.name,
+        )
+    return not matching(columns, "text")
+
+
+def answer_rows(reader: DialogueReader, files: ScoredFiles, data: DataSettings) -> list[Dialogue]:
+    if not files.validation:
+        raise UserError(f"{names_of(files.train)}: name the rows to score in --validation_file.")
+    read = (row for source in files.validation for row in reader.read(source))
+    rows = list(islice(read, data.max_eval_samples))
+    if not any(row.answers for row in rows):
+        raise UserError(
+            f"{names_of(files.validation)}: no row has an answer. Give prompts with their answers."
+        )
+    logger.info("Validation data: %s rows.", f"{len(rows):,}")
+    return rows
 
 
 def window_size(how: EvaluationSettings, data: DataSettings, config: PreTrainedConfig) -> int:
@@ -99,7 +150,12 @@ def text_windows(
 
 
 def _blocks(
-    data: DataSettings, model: ModelSettings, tokenizer: Any, vocab_size: int, size: int
+    data: DataSettings,
+    model: ModelSettings,
+    tokenizer: Any,
+    vocab_size: int,
+    size: int,
+    files: ScoredFiles,
 ) -> Scored:
     blocks = load_corpus(
         replace(data, block_size=size),
@@ -112,6 +168,7 @@ def _blocks(
         cache_dir=model.cache_dir,
         token=model.token,
         pretrained=True,
+        files=files,
     ).validation
     assert isinstance(blocks, Blocks)
     method = f"blocks of {size:,} tokens with no overlap, each scored after its first token"
@@ -122,15 +179,17 @@ def _blocks(
 
 class _Data:
     def __init__(
-        self, settings: DataSettings, model: ModelSettings, tokenizer: Any, vocab_size: int
+        self,
+        settings: DataSettings,
+        model: ModelSettings,
+        tokenizer: Any,
+        vocab_size: int,
+        files: ScoredFiles,
     ) -> None:
         self.settings, self.tokenizer, self.vocab_size = settings, tokenizer, vocab_size
         self.encoder = Encoder(tokenizer)
         self.cache = DataCache.at(model.cache_dir, settings.overwrite_cache)
-        self.train, self.validation = find_all_sources(
-            settings, self.cache, model.cache_dir, model.token
-        )
-        self.paths = tuple(source.path for source in (*self.train, *self.validation))
+        self.train, self.validation, self.paths = files.train, files.validation, files.paths
 
     def sliding(self, size: int, stride: int) -> Scored:
         tokens = self._split().tokens

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import NamedTuple
 
 from hfgpt2.data.answer_tokens import AnswerEncoder
@@ -47,10 +47,12 @@ def open_chat(served: Served, settings: ChatSettings) -> Chat:
     return Chat(AnswerEncoder(tokenizer, template), _NEXT_TURNS if is_untuned else ())
 
 
-def chat_defaults(served: Served) -> dict[str, int]:
+def chat_defaults(served: Served, given: Mapping[str, object]) -> dict[str, object]:
     """An answer ends by itself, and a cut one is of little use."""
     positions = getattr(served.config, "max_position_embeddings", None) or 2 * _ANSWER_TOKENS
-    return {"max_new_tokens": min(_ANSWER_TOKENS, positions // 2)}
+    # Beam search sets the whole of this aside, and a conversation needs room too.
+    share = 2 if given.get("num_beams", 1) == 1 else 4
+    return {"max_new_tokens": min(_ANSWER_TOKENS, positions // share)}
 
 
 def in_form(dialogue: Dialogue, settings: ChatSettings, served: Served) -> Dialogue:

@@ -66,9 +66,14 @@ def _byte_counter(tokenizer: Any, vocab_size: int) -> Callable[[Window], int]:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return len(tokenizer.decode(ids.tolist(), **options).encode())
 
+    def bytes_in_context(window: Window) -> int:
+        """Whether a token brings a space can depend on those before it."""
+        edges = np.flatnonzero(np.diff(window.mask, append=False)) + 1
+        sizes = [decoded_bytes(window.ids[:edge]) for edge in edges]
+        return sum(sizes[1::2]) - sum(sizes[::2])
+
     if not (tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.decoder, ByteLevel)):
-        # Whether a token brings a space can depend on those before it.
-        return lambda w: decoded_bytes(w.ids) - decoded_bytes(w.ids[: w.context])
+        return bytes_in_context
     # Exact even where a window begins inside a character: each letter of a token is one byte.
     sizes = np.zeros(vocab_size, np.int64)
     for token, id_ in tokenizer.get_vocab().items():

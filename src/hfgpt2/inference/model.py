@@ -109,7 +109,9 @@ class Model:
         if turns[-1].role == "assistant":
             raise UserError("messages: the last is the assistant's. Add the user's next turn.")
         dialogue = Dialogue(turns, place="messages")
-        return self._write([dialogue], {**chat_defaults(self._served), **flags}, ChatKeywords)[0]
+        return self._write(
+            [dialogue], {**chat_defaults(self._served, flags), **flags}, ChatKeywords
+        )[0]
 
     def score(self, texts: str | Iterable[str], **flags: Unpack[ScoreKeywords]) -> list[Score]:
         """The figures of `hfgpt2 eval --per_document` for each text, in order."""

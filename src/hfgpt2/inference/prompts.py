@@ -2,13 +2,23 @@
 
 import io
 import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 from typing import BinaryIO
 
-from hfgpt2.data.read.text_files import read_lines
+from hfgpt2.data.dialogue_rows import DialogueReader
+from hfgpt2.data.read.columns import SAMPLE_ROWS
+from hfgpt2.data.read.finding import find_sources
+from hfgpt2.data.read.rows import TABLE_KINDS
+from hfgpt2.data.read.sources import classify
+from hfgpt2.data.read.text_files import Opener, read_lines, reading_text
+from hfgpt2.data.store.cache import DataCache
 from hfgpt2.errors import UserError
+from hfgpt2.inference.chatting import Prompt
 from hfgpt2.settings.commands.generation import PromptSettings
 from hfgpt2.settings.paths import refuse_stand_in, user_path
 
@@ -18,17 +28,32 @@ logger = logging.getLogger(__name__)
 def is_typed(settings: PromptSettings) -> bool:
     """Whether prompts come one by one from someone who waits for each answer."""
     is_piped = settings.prompt is None and settings.prompt_file is None
-    return is_piped and settings.form != "fasta" and sys.stdin.isatty()
+    is_text = settings.input_format in ("auto", "text")
+    return is_piped and is_text and settings.form != "fasta" and sys.stdin.isatty()
 
 
-def read_prompts(settings: PromptSettings, *, keep_empty: bool) -> Iterable[str]:
+def read_prompts(
+    settings: PromptSettings, *, keep_empty: bool, cache_dir: str | None = None
+) -> Iterable[Prompt]:
     """All of them at once, so that a bad line is found before the work, unless they are typed."""
     if settings.prompt is not None:
         try:
             settings.prompt.encode()
         except UnicodeError:
             raise UserError("--prompt: it is not UTF-8 text. Use --prompt_file.") from None
+        if "\\n" in settings.prompt:
+            logger.warning(
+                "--prompt: its \\n is kept as a backslash and an n. For a line break, write "
+                "$'one\\ntwo' in bash, or use a --prompt_file in JSON Lines."
+            )
         return [settings.prompt]
+    if rows := _rows(settings, cache_dir):
+        return rows
+    if settings.prompt_column:
+        raise UserError(
+            f"--prompt_column: {_name(settings)} is read as lines of text. Add --input_format csv "
+            "or json."
+        )
     if is_typed(settings):
         return _typed(settings)
     needs_none = settings.form == "fasta" and settings.prompt_file is None
@@ -42,6 +67,11 @@ def read_prompts(settings: PromptSettings, *, keep_empty: bool) -> Iterable[str]
         raise UserError(
             f"{_name(settings)}: it holds no prompt. Write one a line, or give --prompt TEXT."
         )
+    if settings.input_format == "auto" and re.fullmatch(r'\s*\{\s*".*\}\s*', written[0]):
+        logger.warning(
+            "%s: each line is a prompt, braces and all. --input_format json reads rows instead.",
+            _name(settings),
+        )
     if not keep_empty and len(written) < len(lines):
         logger.warning("%s: skipping %d empty lines.", _name(settings), len(lines) - len(written))
     if not keep_empty and (spaced := sum(line.endswith(" ") for line in written)):
@@ -51,6 +81,33 @@ def read_prompts(settings: PromptSettings, *, keep_empty: bool) -> Iterable[str]
             spaced,
         )
     return lines if keep_empty else written
+
+
+def _rows(settings: PromptSettings, cache_dir: str | None) -> list[Prompt] | None:
+    """None for lines of text. A row's answer is never part of its prompt."""
+    name, form = settings.prompt_file or "-", settings.input_format
+    if (classify(name)[0] if form == "auto" else form) not in TABLE_KINDS:
+        return None
+    reader = DialogueReader(settings.encoding, settings.prompt_column, needs_answer=False)
+    sources = find_sources("--prompt_file", [name], form, DataCache.at(cache_dir, False))
+    is_open = form == "auto" and not settings.prompt_column and len(sources) == 1
+    if is_open and sources[0].kind == "csv":
+        with (
+            reading_text(sources[0], settings.encoding),
+            Opener(sources[0], settings.encoding).text() as text,
+        ):
+            head = "".join(islice(read_lines(text, name), SAMPLE_ROWS))
+        if not any(reader.knows(re.split(r'["\t,;|]', line)) for line in head.splitlines()):
+            logger.warning(
+                "%s: no header names a prompt column, so each line is a prompt. --prompt_column "
+                "picks a column instead.",
+                _name(settings),
+            )
+            return None
+    rows = [row for source in sources for row in reader.read(source) if row.prompt]
+    if not rows:
+        raise UserError(f"{_name(settings)}: it holds no prompt. Write one in each row.")
+    return [replace(row, answers=()) for row in rows]
 
 
 def _typed(settings: PromptSettings) -> Iterator[str]:

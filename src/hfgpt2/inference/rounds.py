@@ -1,10 +1,10 @@
 """Take prompts through the model in rounds, shared among its copies, and keep the figures."""
 
+import itertools
 import logging
 import statistics
 import time
 from collections.abc import Iterable, Sequence, Sized
-from itertools import islice
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -57,6 +57,7 @@ class Rounds:
         """With a `marker`, the texts are proteins."""
         self._generator, self._ranks, self._marker = generator, ranks, marker
         self._output, self._progress = output, progress
+        self._numbers = itertools.count()  # A later run draws other random numbers.
         self._seconds = 0.0
         self._new_tokens = self._truncated = 0
         self._latencies: list[float] = []
@@ -66,10 +67,11 @@ class Rounds:
         ranks = self._ranks
         if copies > 1 and not self._generator.temperature and self._generator.beams == 1:
             logger.warning("greedy decoding gives each prompt the same text %d times.", copies)
-        waiting = (Job(text, n, copy) for n, text in enumerate(prompts) for copy in range(copies))
+        numbered = zip(prompts, self._numbers, strict=False)
+        waiting = (Job(prompt, n, copy) for prompt, n in numbered for copy in range(copies))
         count = ranks.on_first(lambda: len(prompts) if isinstance(prompts, Sized) else 0)
         self._generator.expect(count * copies // ranks.replicas)
-        while jobs := ranks.on_first(lambda: list(islice(waiting, round_size))):
+        while jobs := ranks.on_first(lambda: list(itertools.islice(waiting, round_size))):
             start = time.perf_counter()
             unwritten = self._run_own(jobs[ranks.replica :: ranks.replicas])
             if ranks.replicas > 1:

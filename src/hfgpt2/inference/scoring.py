@@ -108,7 +108,7 @@ def _score_packed(
     lengths = [len(window.ids) - 1 for window in windows]  # the last token predicts nothing
     ids = _joined([window.ids[:-1] for window in windows]).to(model.device)
     positions = _joined([np.arange(length) for length in lengths])
-    is_scored = positions >= _joined([np.full(len(w.ids) - 1, w.context - 1) for w in windows])
+    is_scored = _joined([window.mask[1:] for window in windows]).bool()
     # Rows of their own need no variable-length kernel, which a GPU lacks in fp32.
     shape = (len(windows), -1) if len(set(lengths)) == 1 else (1, -1)
     positions, is_scored = (each.view(shape).to(model.device) for each in (positions, is_scored))
@@ -122,12 +122,19 @@ def _score_padded(
     """Any causal model. It never looks right, so padding there needs no mask."""
     ids = pad_sequence([_joined([window.ids[:-1]]) for window in windows], batch_first=True)
     rows = model(input_ids=ids.to(model.device), use_cache=False).logits
-    scored = [row[w.context - 1 : len(w.ids) - 1] for row, w in zip(rows, windows, strict=True)]
+    scored = [_scored_rows(row, w) for row, w in zip(rows, windows, strict=True)]
     losses = [
         F.cross_entropy(logits.float(), wanted, reduction="none")
         for logits, wanted in zip(scored, targets.split(list(map(len, scored))), strict=True)
     ]
     return torch.cat(losses), torch.cat([logits.argmax(-1) for logits in scored])
+
+
+def _scored_rows(logits: Tensor, window: Window) -> Tensor:
+    rows = logits[window.context - 1 : len(window.ids) - 1]
+    if window.is_target is None:
+        return rows  # no copy of the logits
+    return rows[torch.from_numpy(window.mask[window.context :]).to(rows.device)]
 
 
 def _joined(runs: Sequence[np.ndarray]) -> Tensor:

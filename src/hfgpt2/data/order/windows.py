@@ -27,10 +27,17 @@ class Window:
     context: int  # how many leading ids are seen but not scored: at least one
     item: int  # the number of its block or document, from 1
     text: str = ""  # how that document begins
+    is_target: np.ndarray | None = None  # where only some ids after the context are scored
+
+    @property
+    def mask(self) -> np.ndarray:
+        """Which ids are scored."""
+        is_after = np.arange(len(self.ids)) >= self.context
+        return is_after if self.is_target is None else is_after & self.is_target
 
     @property
     def targets(self) -> np.ndarray:
-        return self.ids[self.context :]
+        return self.ids[self.context :] if self.is_target is None else self.ids[self.mask]
 
 
 def block_windows(blocks: Blocks) -> Iterator[Window]:

@@ -26,15 +26,22 @@ class PromptSettings:
     """Prompts and output"""
 
     prompt: str | None = flag(None, "the text to continue; by default, each line of the input")
-    prompt_file: str | None = flag(None, "a text file with one prompt a line")
+    prompt_file: str | None = flag(None, "a text file with one prompt a line, or a table or JSON")
     encoding: str = flag("utf-8", "the encoding of that file, or of standard input")
     num_return_sequences: int = flag(1, "how many texts to write for each prompt")
     output_file: str | None = flag(None, "write here instead of to the terminal")
     output_format: Literal["text", "jsonl", "fasta"] | None = flag(
         None, "by default text on the terminal, fasta in a .fasta file and jsonl in any other"
     )
+    input_format: Literal["auto", "text", "csv", "json"] = flag(
+        "auto", "the format of standard input, or of a --prompt_file with another ending"
+    )
+    prompt_column: str | None = flag(None, "the column with the prompts, if it has no usual name")
 
     def __post_init__(self) -> None:
+        for name in ("input_format", "prompt_column") if self.prompt is not None else ():
+            if getattr(self, name) != getattr(PromptSettings, name):
+                raise UserError(f"--{name}: it is for --prompt_file, not --prompt. Leave it out.")
         if self.prompt is not None and self.prompt_file is not None:
             raise UserError("--prompt and --prompt_file: both are given. Leave one out.")
         for name in ("prompt_file", "output_file"):

@@ -1,6 +1,6 @@
-"""The flags that `eval`, `generate` and `predict` share."""
+"""The flags that `eval`, `generate`, `chat` and `predict` share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_type_hints
 
@@ -13,6 +13,10 @@ from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags, typed_values
 from hfgpt2.settings.sources.spellings import GENERATION_FLAGS, PRECISIONS, translate_generation
 
+MODEL_HELP = (
+    "a Hub name, output folder, checkpoint or adapter, which may also be the first word; by "
+    "default, gpt2"
+)
 _FOR_TRAINING: dict[type, tuple[str, ...]] = {
     ModelSettings: ("config_overrides", "add_tokens", "max_positions"),
     DataSettings: ("max_train_samples", "train_tokenizer"),
@@ -44,11 +48,26 @@ def parse_serving(
     most_used: Mapping[str, str] | None = None,
 ) -> list[Any]:
     """As `parse_sections`, without the flags that only make or train a model."""
+    given = read_serving(argv, prog, description, *sections, most_used=most_used)
+    return [build_section(section, given) for section in sections]
+
+
+def read_serving(
+    argv: list[str],
+    prog: str,
+    description: str,
+    *sections: type,
+    most_used: Mapping[str, str] | None = None,
+    without: Collection[str] = (),
+) -> dict[str, Any]:
+    """The flags that were given. A first word that is no flag names the model."""
+    if argv and not argv[0].startswith("-"):
+        argv = [f"--model_name_or_path={argv[0]}", *argv[1:]]
     flags = {
         name: declared
         for section in sections
         for name, declared in flags_of(section).items()
-        if name not in _FOR_TRAINING.get(section, ())
+        if name not in _FOR_TRAINING.get(section, ()) and name not in without
     }
     if "model_type" in flags:
         help_ = "the architecture, if the model's config does not name it"
@@ -58,7 +77,7 @@ def parse_serving(
     given = translate_generation(read_flags(argv, flags, prog, description, most_used))
     if precision := PRECISIONS.get(str(given.pop("dtype", ""))):
         given.setdefault("precision", precision)
-    return [build_section(section, given) for section in sections]
+    return given
 
 
 def from_keywords(given: Mapping[str, object], keywords: type, *sections: type) -> list[Any]:
