@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from hfgpt2.settings.shipped import shipped
-from tests.support import launch, tasks, tiny
+from tests.support import answers, launch, tasks, tiny
 
 RECIPES = shipped("recipe")
 
@@ -13,7 +13,7 @@ RECIPES = shipped("recipe")
 def test_runs_for_two_steps(name, tokenizer, text_file, tmp_path):
     recipe, model = yaml.safe_load(RECIPES[name].read_text()), tmp_path / "model"
     task, source = recipe.get("task", "clm"), "config_name"
-    if task == "clm":
+    if task in ("clm", "sft"):
         is_neo = "neo" in str(recipe).lower()
         (tiny.gpt_neo if is_neo else tiny.gpt2)().save_pretrained(model)
         tokenizer.save_pretrained(model)
@@ -21,6 +21,8 @@ def test_runs_for_two_steps(name, tokenizer, text_file, tmp_path):
         tasks.saved(model, "MegatronBertForMaskedLM" if task == "mlm" else "BertForMaskedLM")
     if task == "classification":
         text_file = tasks.write_tsv(tmp_path / "rows.tsv", tasks.rows(30))
+    if task == "sft":
+        text_file = answers.write(tmp_path / "rows.jsonl", answers.conversations(6))
     if "model_name_or_path" in recipe:
         source = "model_name_or_path"
 

@@ -12,12 +12,13 @@ from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.fields import flag
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.sources.flags import parse_sections
+from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags
+from hfgpt2.settings.task import TaskSettings, implied_task, refuse_other_tasks_flags
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTION = "Tokenize text once, into train.bin and val.bin as nanoGPT reads them."
-_FOR_TRAINING = ("block_size", "packing", "max_train_samples", "max_eval_samples")
+_DESCRIPTION = "Tokenize once, into train.bin and val.bin. nanoGPT reads those of plain text too."
+_FOR_TRAINING = ("packing", "max_train_samples", "max_eval_samples")
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,11 @@ class OutputSettings:
 
 
 def main(argv: list[str]) -> None:
-    output, data, model = parse_sections(
-        argv, "hfgpt2 prepare", _DESCRIPTION, OutputSettings, DataSettings, ModelSettings
-    )
+    sections = (OutputSettings, DataSettings, ModelSettings, TaskSettings)
+    flags = {name: each for section in sections for name, each in flags_of(section).items()}
+    given = read_flags(argv, flags, "hfgpt2 prepare", _DESCRIPTION)
+    output, data = build_section(OutputSettings, given), build_section(DataSettings, given)
+    model = build_section(ModelSettings, given)
     if not output.output_dir:
         raise UserError("--output_dir: it is missing. Name the folder for train.bin and val.bin.")
     if data.is_sample:
@@ -41,27 +44,41 @@ def main(argv: list[str]) -> None:
         if getattr(data, name) != getattr(DataSettings, name):
             logger.info("--%s does not change the token files. Give it to hfgpt2 train.", name)
 
-    from hfgpt2.data.store.prepared import prepare
+    from hfgpt2.data.store.prepared import Preparation
+    from hfgpt2.tasks.base import task_named
 
-    folder = user_path(output.output_dir)
-    has_own_tokenizer = bool(data.train_tokenizer or model.add_tokens)
-    files = prepare(
-        data,
-        _tokenizer(data, model),
-        folder,
+    task, tokenizer = _task(given, data, model), _tokenizer(data, model)
+    size, folder = len(tokenizer), user_path(output.output_dir)
+    task_named(task.task).fit_tokenizer(task, tokenizer)
+    has_own_tokenizer = bool(data.train_tokenizer or model.add_tokens or len(tokenizer) > size)
+    job = Preparation(
+        *(data, tokenizer, folder),
         overwrite=output.overwrite_output_dir,
         save_tokenizer=has_own_tokenizer,
         cache_dir=model.cache_dir,
         token=model.token,
     )
+    files = task_named(task.task).prepare(task, job)
     if output.json:
         print(json.dumps(files, indent=2))
         return
     for name, sidecar in files.items():
-        documents = f"{sidecar['documents']:,} documents, " if sidecar["documents"] else ""
+        unit = "rows" if "rows" in sidecar else "documents"
+        documents = f"{sidecar['documents']:,} {unit}, " if sidecar["documents"] else ""
         megabytes = (folder / name).stat().st_size / 1e6
         print(f"{folder / name}: {documents}{sidecar['tokens']:,} tokens, {megabytes:,.1f} MB")
     logger.info("To train on them: %s", _train_command(folder, data, model, has_own_tokenizer))
+
+
+def _task(given: dict[str, Any], data: DataSettings, model: ModelSettings) -> TaskSettings:
+    """As in `hfgpt2 train`, flags or rows choose a task that is not named."""
+    from hfgpt2.tasks.choosing import chosen_task
+
+    values = implied_task(given) | given
+    values["task"] = values.get("task") or chosen_task(data, model)
+    task = build_section(TaskSettings, values)
+    refuse_other_tasks_flags(task, given)
+    return task
 
 
 def _tokenizer(data: DataSettings, model: ModelSettings) -> Any:

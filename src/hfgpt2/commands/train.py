@@ -31,6 +31,7 @@ from hfgpt2.settings.resolve import Settings, resolve_settings
 from hfgpt2.storage import atomic
 from hfgpt2.storage.replacing import finish_move
 from hfgpt2.tasks.base import Inputs, task_named
+from hfgpt2.tasks.choosing import with_chosen_task
 from hfgpt2.training.evaluation_only import evaluate_only, store_evaluation
 from hfgpt2.training.inputs import batch_plan, describe_model, load_inputs, step_limit
 from hfgpt2.training.memory import explained_out_of_memory
@@ -47,7 +48,7 @@ logger = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
-    settings = resolve_settings(argv)
+    settings = with_chosen_task(resolve_settings(argv))
     require_utf8("--add_tokens", " ".join(settings.model.add_tokens))
     if settings.trainer.do_train:
         require_utf8("--output_dir", settings.output_dir.absolute())  # as a checkpoint is loaded

@@ -33,11 +33,17 @@ _PROMPTS = {
 _REFERENCES = ("references", "answers")
 _ANSWERS = ("completion", "output", "response", "answer", *_REFERENCES)
 _UNSUPPORTED_KEYS = ("tool_calls", "function_call", "reasoning_content")
+_NO_WEIGHT = (0, "0", "0.0")  # the JSON reader keeps numbers as they were typed
 _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 class EmptyAnswer(UserError):
     """Public sets hold a few such rows, so a caller may skip the row and show the message."""
+
+    @property
+    def cause(self) -> str:
+        """The message without its advice."""
+        return str(self).rpartition(". ")[0]
 
 
 class Message(NamedTuple):
@@ -94,7 +100,7 @@ class RowShape:
         """Without `needs_answer`, a row may be a prompt alone."""
         prompt = self._prompt(row, place)
         answer = _cell(row, self.answer) if self.answer else None
-        if self.answer is None or _holds_messages(answer):
+        if self.answer is None or holds_messages(answer):
             if isinstance(prompt, str) and answer is None:
                 dialogue = Dialogue(prompt, (), place)
             else:
@@ -114,7 +120,7 @@ class RowShape:
 
     def _prompt(self, row: Mapping[str, object], place: str) -> str | tuple[Message, ...]:
         cell = _cell(row, self.prompt)
-        if self.is_transcript or _holds_messages(cell):
+        if self.is_transcript or holds_messages(cell):
             turns = read_messages(cell, place)
             is_context = self.answer is not None  # beside a completion, that alone is learned
             return tuple(turn._replace(learned=False) for turn in turns) if is_context else turns
@@ -175,6 +181,10 @@ def find_shape(
     return RowShape(prompt, answers[0] if answers else None, is_instruction=kind != "prompt")
 
 
+def is_transcript_name(column: str) -> bool:
+    return any(matching([column], name) for name in _TRANSCRIPTS)
+
+
 def unknown_shape(columns: Iterable[str], place: str) -> UserError:
     return UserError(
         f"{place}: its columns are {listed(columns)}, and none is known as a prompt with its "
@@ -216,7 +226,7 @@ def _message(item: object, place: str) -> Message:
     )
     text = "".join(_text(each, "content", place) for each in texts)
     # As in OpenAI's files, a weight of 0 makes an answer context alone.
-    return Message(role, text, role == "assistant" and item.get("weight") != 0)
+    return Message(role, text, role == "assistant" and item.get("weight") not in _NO_WEIGHT)
 
 
 def _before_last_answer(turns: tuple[Message, ...], place: str, needs_answer: bool) -> Dialogue:
@@ -242,7 +252,7 @@ def _history(value: object, place: str) -> tuple[Message, ...]:
     """Alpaca's earlier turns, as pairs of a question and its answer."""
     if not (pairs := _unpacked(value)):
         return ()
-    if _holds_messages(pairs):
+    if holds_messages(pairs):
         turns = read_messages(pairs, place)
     else:
         pairs = list(map(_as_list, pairs)) if isinstance(pairs, list) else [pairs]
@@ -293,7 +303,7 @@ def _text(value: object, column: str, place: str) -> str:
     raise _misplaced(value, f"text in {column!r}", place)
 
 
-def _holds_messages(value: object) -> bool:
+def holds_messages(value: object) -> bool:
     if isinstance(value, str):
         return bool(_SAVED_MESSAGES.match(value)) and isinstance(_unpacked(value), list)
     first = value[0] if isinstance(value, Sequence) and value else value

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hfgpt2.data.chat_templates import ChatTemplate
 from hfgpt2.data.inspection import inspect_sources, reads_sole_column
 from hfgpt2.data.order.blocks import Blocks, Concatenated, Examples, RowBlocks
 from hfgpt2.data.order.packing import pack_cached, pack_in_memory
@@ -46,6 +47,7 @@ class Corpus:
     # Whether a stored run's fingerprint, although it is another, stands for the same blocks.
     is_same_data: Callable[[str], bool] = lambda _: False
     isolated: bool = False  # whether a batch's line holds sequences that must not see each other
+    chat_template: ChatTemplate | None = None  # if the examples were written with one
 
 
 def load_corpus(

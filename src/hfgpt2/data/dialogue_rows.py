@@ -1,19 +1,24 @@
 """The dialogues of a table or JSON file, one for each row."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hfgpt2.data.conversations import Dialogue, EmptyAnswer, RowShape, find_shape, unknown_shape
+from hfgpt2.data.conversations import (
+    Dialogue,
+    EmptyAnswer,
+    RowShape,
+    find_shape,
+    holds_messages,
+    is_transcript_name,
+    unknown_shape,
+)
 from hfgpt2.data.read.columns import matching
 from hfgpt2.data.read.json_files import whole_characters
 from hfgpt2.data.read.rows import TABLE_KINDS, Row, Wanted, read_rows
 from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.read.text_files import Tally
 from hfgpt2.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,13 +28,18 @@ class DialogueReader:
     completion_column: str | None = None
     needs_answer: bool = True  # without, a row may be a prompt alone, also in a `text` column
 
-    def columns(self, source: DataFile) -> list[str]:
-        """Those of the first row. What is no table has none, and its own reader reports faults."""
+    def first_row(self, source: DataFile) -> Row | None:
+        """What is no table has none, and its own reader reports faults."""
         if source.kind in TABLE_KINDS:
             with suppress(UserError):
-                for row in self._rows(source, Tally()):
-                    return list(row.cells)
-        return []
+                return next(self._rows(source, Tally(), streamed=True), None)
+        return None
+
+    def holds_dialogue(self, row: Row) -> bool:
+        """A column named `conversation` may also hold plain text."""
+        texts = (name for name in row.cells if is_transcript_name(name))
+        plain = {name for name in texts if not holds_messages(row.cells[name])}
+        return self.knows(name for name in row.cells if name not in plain)
 
     def knows(self, columns: Iterable[str]) -> bool:
         """Whether these hold a prompt, even if `read` will need a flag to tell the rest."""
@@ -43,27 +53,32 @@ class DialogueReader:
 
     def read(self, source: DataFile) -> Iterator[Dialogue]:
         """A row with an empty answer is given with none, and named in a note at the end."""
-        tally, shapes = Tally(), dict[tuple[str, ...], RowShape]()
-        empty, first_empty = 0, ""
-        for row in self._rows(source, tally):
+        tally = Tally()
+        yield from self._dialogues(source, tally, streamed=False)
+        tally.report(source.name)
+
+    def answered(self, source: DataFile, tally: Tally, *, streamed: bool) -> Iterator[Dialogue]:
+        """Rows with an empty answer are left out, and counted in `tally`."""
+        return (row for row in self._dialogues(source, tally, streamed=streamed) if row.answers)
+
+    def _dialogues(self, source: DataFile, tally: Tally, *, streamed: bool) -> Iterator[Dialogue]:
+        shapes, empty = dict[tuple[str, ...], RowShape](), ""
+        for row in self._rows(source, tally, streamed=streamed):
             if (names := tuple(row.cells)) not in shapes:  # JSON rows need not have the same keys
                 if not (shape := self._shape(list(names), row.place)):
                     raise unknown_shape(names, row.place)
-                if not shapes:
-                    logger.info("%s: reading %s.", source.name, shape.describe())
+                tally.shapes[shape.describe()] += 1
                 shapes[names] = shape
             try:
                 dialogue = shapes[names].read(row.cells, row.place, needs_answer=self.needs_answer)
             except EmptyAnswer as error:
                 dialogue = Dialogue("", (), row.place)
-                empty, first_empty = empty + 1, first_empty or str(error)
+                empty = empty or f"rows with no answer (the first: {error.cause})"
+                tally.skipped[empty] += 1
             prompt = dialogue.prompt
             texts = [prompt] if isinstance(prompt, str) else [turn.content for turn in prompt]
             whole_characters("".join([*texts, *dialogue.answers]), row.place)
             yield dialogue
-        tally.report(source.name)
-        if empty:
-            logger.warning("rows skipped for an empty answer: %s. %s", f"{empty:,}", first_empty)
 
     def _shape(self, names: list[str], place: str) -> RowShape | None:
         shape = find_shape(
@@ -75,8 +90,13 @@ class DialogueReader:
             return RowShape(names[texts[0]])
         return shape
 
-    def _rows(self, source: DataFile, tally: Tally) -> Iterator[Row]:
-        return read_rows(source, Wanted(self.knows, is_row=self._is_one_row), self.encoding, tally)
+    def _rows(self, source: DataFile, tally: Tally, *, streamed: bool) -> Iterator[Row]:
+        wanted = Wanted(self.knows, is_row=self._is_one_row)
+        for row in read_rows(source, wanted, self.encoding, tally, streamed=streamed):
+            is_bare_list = len(row.cells) == 1 and isinstance(cell := row.cells.get("text"), list)
+            yield (
+                Row({"messages": cell}, row.place) if is_bare_list and holds_messages(cell) else row
+            )
 
     def _is_one_row(self, value: object) -> bool:
         """Rather than {"text": [...]}, or a table by columns, as pandas writes it."""

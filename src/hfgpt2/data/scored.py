@@ -103,14 +103,14 @@ def load_scored(
 def holds_answers(reader: DialogueReader, files: ScoredFiles) -> bool:
     """As training decides it, where no flag does."""
     first = (files.validation or files.train)[0]
-    if not reader.knows(columns := reader.columns(first)):
+    if not ((row := reader.first_row(first)) and reader.holds_dialogue(row)):
         return False
-    if matching(columns, "text"):
+    if has_text := matching(list(row.cells), None):
         logger.warning(
             "%s: its column 'text' is scored as plain text. --task sft scores the answers alone.",
             first.name,
         )
-    return not matching(columns, "text")
+    return not has_text
 
 
 def answer_rows(reader: DialogueReader, files: ScoredFiles, data: DataSettings) -> list[Dialogue]:

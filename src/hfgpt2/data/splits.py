@@ -102,6 +102,12 @@ def load_split(
     }
     for source, token_file in opened.items():
         check_for_character_ids(token_file, source.name, encoder, pretrained)
+        if "rows" in (read_sidecar(token_file.path) or {}):
+            logger.warning(
+                "%s: its prompts and answers are read as plain text, without their loss mask. "
+                "`hfgpt2 train --task sft` uses the mask, also with --do_eval alone.",
+                source.name,
+            )
     widths = {opened[source].row_length if source in opened else None for source in sources}
     if len(widths) > 1:
         raise UserError(

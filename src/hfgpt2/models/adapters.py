@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hfgpt2.compat.error_messages import os_errors
@@ -47,9 +47,14 @@ def stored_name(parameter_name: str) -> str:
 
 
 def save_adapter(
-    folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], model: Any, tokenizer: Any
+    folder: Path,
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    model: Any,
+    tokenizer: Any,
+    generation_config: GenerationConfig | None = None,
 ) -> list[str]:
-    """Save the adapter in place of the folder's model, and return the names written."""
+    """Save the adapter in place of the folder's model, and return the names written. Give a
+    `generation_config` if the base model's no longer serves."""
     with atomic.scratch_folder(folder / "model") as staged, quiet():
         named = ((stored_name(name), tensor) for name, tensor in tensors)
         shards.write_shards(staged, ADAPTER_STEM, named, sys.maxsize)  # peft reads one file
@@ -59,6 +64,8 @@ def save_adapter(
         options.save_pretrained(staged)
         if not hasattr(model.config, "auto_map"):  # That refers to code beside the base's config.
             model.config_as_loaded.to_json_file(staged / ADAPTED_MODEL_CONFIG)
+        if generation_config:
+            generation_config.to_json_file(staged / "generation_config.json")
         with os_errors(folder):
             tokenizer.save_pretrained(staged)
         atomic.sync_tree(staged)

@@ -43,9 +43,11 @@ _DATA = (
     ),
     "train_documents",
     "train_tokens",
+    "train_targets",
     "train_blocks",
     "validation_documents",
     "validation_tokens",
+    "validation_targets",
     "validation_blocks",
     "block_size",
     "packing",
@@ -73,7 +75,7 @@ def card_text(record: dict[str, Any], repo_id: str | None = None, task: str | No
     """The card for a run's record. An empty record gives a card that claims nothing about one."""
     base, dataset = _hub_id(record.get("base_model")), _hub_id(_part(record, "data").get("dataset"))
     settings = _part(record, "settings")
-    kind = _card_of(settings, task)
+    kind = _card_of(record, task)
     is_adapter = settings.get("lora_rank") and not record.get("merged")
     metadata = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -100,10 +102,13 @@ def card_text(record: dict[str, Any], repo_id: str | None = None, task: str | No
     return "\n\n".join(sections) + "\n"
 
 
-def _card_of(settings: dict[str, Any], head: str | None = None) -> Card:
+def _card_of(record: dict[str, Any], head: str | None = None) -> Card:
     """The recorded task's, unless the model has another head than that task trains."""
-    recorded = task_named(name if (name := settings.get("task")) in TASKS else DEFAULT_TASK)
-    return recorded.card if head in (None, recorded.head) else task_named(str(head)).card
+    recorded = task_named(
+        name if (name := _part(record, "settings").get("task")) in TASKS else DEFAULT_TASK
+    )
+    task = recorded if head in (None, recorded.head) else task_named(str(head))
+    return task.card_for(_part(record, "data"))
 
 
 def _summary(record: dict[str, Any], base: str | None, dataset: str | None) -> str:
@@ -165,7 +170,7 @@ def _data(data: dict[str, Any]) -> list[list[Any]]:
 def _training(record: dict[str, Any]) -> list[list[Any]]:
     results, settings = _results(record), _part(record, "settings")
     flags = [*_SETTINGS, *(_LORA_SETTINGS if settings.get("lora_rank") else ())]
-    flags += _card_of(settings).flags
+    flags += _card_of(record).flags
     rows = [
         *(
             [label, _figure(results.get(key), form)]

@@ -1,7 +1,7 @@
 """What a run learns: the list of tasks, their flags, and what resolving settings asks of a task."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Literal, TypeAlias
@@ -18,8 +18,13 @@ TASKS = {
     "clm": "causal:CausalLM",
     "mlm": "masked:MaskedLM",
     "classification": "classification.task:Classification",
+    "sft": "sft.task:SupervisedTuning",
 }
 DEFAULT_TASK = "clm"
+# Flags that choose a task where none is named.
+_CHOOSING_FLAGS = dict.fromkeys(
+    ("prompt_column", "completion_column", "chat_template", "train_on_prompt"), "sft"
+)
 TaskName: TypeAlias = Literal[*TASKS]  # type: ignore[valid-type]
 
 PAIR_HELP = "the column with a pair's second text; by default, text_b"
@@ -30,12 +35,20 @@ class TaskSettings:
     """Task"""
 
     task: TaskName = flag(
-        DEFAULT_TASK, "predict the next token (clm), masked tokens (mlm), or each row's label"
+        DEFAULT_TASK,
+        "predict the next token (clm), masked tokens (mlm), each row's label (classification), or "
+        "answers (sft), which rows of prompts and answers choose by themselves",
     )
     mlm_probability: float = flag(0.15, "the share of tokens that mlm predicts")
     test_file: tuple[str, ...] = flag((), "labelled rows to score the finished classifier on")
     label_column: str | None = flag(None, "the column with the labels; by default, label")
     text_pair_column: str | None = flag(None, PAIR_HELP)
+    prompt_column: str | None = flag(None, "the column with the prompts, if it has no usual name")
+    completion_column: str | None = flag(None, "the column with the answers, likewise")
+    chat_template: str | None = flag(
+        None, "plain, alpaca, chatml or a Jinja file; by default the model's own, or else plain"
+    )
+    train_on_prompt: bool = flag(False, "learn the prompts too, and not only the answers")
 
     def __post_init__(self) -> None:
         if not 0 < self.mlm_probability <= 1:
@@ -84,7 +97,12 @@ def rules_of(name: str) -> type[TaskRules]:
 
 
 def task_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    return rules_of(values.get("task", DEFAULT_TASK)).defaults(values)
+    implied = implied_task(values)
+    return implied | rules_of({**implied, **values}.get("task", DEFAULT_TASK)).defaults(values)
+
+
+def implied_task(values: Mapping[str, Any]) -> dict[str, str]:
+    return next(({"task": task} for name, task in _CHOOSING_FLAGS.items() if name in values), {})
 
 
 def check_task(
@@ -95,14 +113,18 @@ def check_task(
     if metric and metric.removeprefix("eval_") not in known:
         raise UserError(f"--metric_for_best_model {metric}: use one of {', '.join(known)}.")
     rules.check(task, data, trainer, origins)
+    refuse_other_tasks_flags(task, origins)
+    is_grouped = trainer.train_sampling_strategy not in ("random", "sequential")
+    if is_grouped and not rules.groups_by_length:
+        logger.warning("--train_sampling_strategy: this task needs no grouping, so it is random.")
+
+
+def refuse_other_tasks_flags(task: TaskSettings, given: Collection[str]) -> None:
     for name in vars(task):
-        if name in origins and name not in ("task", *rules.own_flags):
+        if name in given and name not in ("task", *task.rules.own_flags):
             owner = next(other for other in TASKS if name in rules_of(other).own_flags)
             # Without the task, the run would quietly learn something else.
             raise UserError(f"--{name} belongs to --task {owner}. Add that, or leave the flag out.")
-    is_grouped = trainer.train_sampling_strategy not in ("random", "sequential")
-    if is_grouped and not rules.groups_by_length:
-        logger.warning("--train_sampling_strategy: blocks all have one length, so it is random.")
 
 
 def refusal(task: TaskSettings, flag: str, reason: str) -> UserError:

@@ -18,7 +18,7 @@ Splits = dict[str, list[str]]
 
 # Its record lists the model's files only once the run has finished.
 _WRITTEN = re.compile(
-    r"checkpoint-\d+(\.kept)*/.*|runs/.*tfevents.*|emissions\.csv|training\.png"
+    r"checkpoint-\d+(\.kept)*/.*|runs/.*tfevents.*|chat_template\.jinja|emissions\.csv|training\.png"
     r"|(run|clock|trainer_state|(all|train|eval|test)_results|tokenizer|(\w+_)?config)\.json"
     r"|(adapter_)?model.*\.safetensors(\.index\.json)?"
 )

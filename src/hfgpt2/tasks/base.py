@@ -5,6 +5,7 @@ instance, from `for_run`, computes the loss and the scores of micro-batches.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
@@ -13,10 +14,13 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.order.blocks import MicroBatch
+from hfgpt2.data.read.sources import DataFile
+from hfgpt2.data.store.prepared import Preparation, prepare_text
 from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.models.heads import Head
+from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.resolve import Settings
-from hfgpt2.settings.task import TaskRules, rules_of
+from hfgpt2.settings.task import TaskRules, TaskSettings, rules_of
 
 Model = Any  # a stock model, whatever wraps it, or its bare forward pass
 Count = int | torch.Tensor  # at least 1
@@ -40,12 +44,37 @@ class Card(NamedTuple):
     flags: tuple[str, ...] = ()  # the task's own that are safe to publish
 
 
+class Recognition(NamedTuple):
+    """What a task says of a file that it could learn from, when no task is named."""
+
+    is_chosen: bool
+    reason: str
+
+
 class Task(TaskRules, ABC):
     head: ClassVar[Head]
     card: ClassVar[Card]
     # Whether an example is a row, and so mostly far shorter than a block. The data is then read
     # before the memory is planned, and its description has "longest_row".
     learns_rows: ClassVar[bool] = False
+
+    @classmethod
+    def recognizes(cls, source: DataFile, data: DataSettings) -> Recognition | None:
+        return None
+
+    @classmethod
+    def fit_tokenizer(cls, task: TaskSettings, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Add the tokens that the model must be sized for."""
+
+    @classmethod
+    def prepare(cls, task: TaskSettings, job: Preparation) -> dict[str, Any]:
+        """Write the token files of `hfgpt2 prepare`, and return the JSON of each."""
+        return prepare_text(job)
+
+    @classmethod
+    def card_for(cls, data: Mapping[str, Any]) -> Card:
+        """Given the description of a run's data."""
+        return cls.card
 
     @classmethod
     @abstractmethod

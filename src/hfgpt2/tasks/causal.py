@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import ModelOutput
 
 from hfgpt2.data.corpus import Corpus, load_corpus
 from hfgpt2.data.inspection import show_example
@@ -47,7 +48,7 @@ class CausalLM(Task):
     def loss(self, model: Model, batch: MicroBatch, global_targets: Count) -> torch.Tensor:
         if self.fused_loss:
             return model(**batch, use_cache=False, num_items_in_batch=global_targets).loss
-        output, targets = model_output(model, batch), next_tokens(batch["labels"])
+        output, targets = self._logits(model, batch)
         total = summed_loss(output.logits, targets, self.label_smoothing)
         if (balancing := getattr(output, "aux_loss", None)) is not None:
             # A mixture of experts adds this to its own loss.
@@ -59,17 +60,19 @@ class CausalLM(Task):
         return int((batch["labels"] != IGNORED).sum())
 
     def score(self, model: Model, batch: MicroBatch) -> torch.Tensor:
-        targets = next_tokens(batch["labels"])
         if self.fused_loss:
             output = model(**batch, use_cache=False, num_items_in_batch=1)
-            total, guesses = output.loss, output.predictions
-        else:
-            logits = model_output(model, batch).logits
-            total, guesses = summed_loss(logits, targets, 0.0), logits.argmax(-1)
-        return token_sums(total, guesses, targets)
+            return token_sums(output.loss, output.predictions, next_tokens(batch["labels"]))
+        output, targets = self._logits(model, batch)
+        total = summed_loss(output.logits, targets, 0.0)
+        return token_sums(total, output.logits.argmax(-1), targets)
 
     def metrics(self, sums: list[float]) -> dict[str, Any]:
         return token_metrics(*sums)
+
+    def _logits(self, model: Model, batch: MicroBatch) -> tuple[ModelOutput, torch.Tensor]:
+        """With the target of each."""
+        return model_output(model, batch), next_tokens(batch["labels"])
 
 
 def text_corpus(

@@ -30,7 +30,9 @@ def describe_model(settings: Settings) -> Described:
     else:
         tokenizer = load_tokenizer(model)
         warn_of_foreign_tokenizer(model, tokenizer)
-    return tokenizer, load_config(model, tokenizer, task_named(settings.task.task).head)
+    task = task_named(settings.task.task)
+    task.fit_tokenizer(settings.task, tokenizer)
+    return tokenizer, load_config(model, tokenizer, task.head)
 
 
 def load_inputs(settings: Settings, described: Described | None = None) -> Inputs:

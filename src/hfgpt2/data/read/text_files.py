@@ -35,8 +35,11 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     markers: Counter[str] = field(default_factory=Counter)  # those that the tokenizer lacks
     columns: Counter[str] = field(default_factory=Counter)  # those chosen without being named
+    shapes: Counter[str] = field(default_factory=Counter)  # the columns of prompts and answers
 
     def report(self, name: str) -> None:
+        for shape in self.shapes:
+            logger.info("%s: reading %s.", name, shape)
         for column in self.columns:
             logger.info("%s: reading the column %r. --text_column picks another.", name, column)
         for what, count in self.skipped.items():

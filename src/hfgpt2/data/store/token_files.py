@@ -18,6 +18,7 @@ from hfgpt2.errors import UserError
 logger = logging.getLogger(__name__)
 
 SIDECAR_VERSION = 1
+ROWS_SIDECAR_VERSION = 2  # with a loss mask and row borders, which version 1 would overlook
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _NEO_ROW_LENGTHS = (2048, 2049)
@@ -60,10 +61,12 @@ def read_sidecar(path: Path) -> dict[str, Any] | None:
         return None
     try:
         sidecar = json.loads(record.read_bytes())
-        if sidecar["version"] > SIDECAR_VERSION:
+        if sidecar["version"] > ROWS_SIDECAR_VERSION:
             raise UserError(f"{record}: a newer hfgpt2 wrote it. Upgrade hfgpt2.")
         for key in ("dtype", "tokens", "row_length", "tokenizer", "documents"):
             sidecar[key]
+        if sidecar["version"] == ROWS_SIDECAR_VERSION:
+            sidecar["rows"]["chat_template"], sidecar["rows"]["train_on_prompt"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(
             f"{record}: it is damaged ({error!r}). Remove it, or run hfgpt2 prepare again."

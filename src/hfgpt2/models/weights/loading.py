@@ -89,7 +89,8 @@ def empty_model(
     if source:
         _untie_distinct_head(model, config, source.base())
     if source and model.can_generate():
-        model.generation_config = _generation_config(source.base())
+        has_own = source.file("generation_config.json")  # an adapter may stop at other tokens
+        model.generation_config = _generation_config(source if has_own else source.base())
     return model.train(source is None)
 
 

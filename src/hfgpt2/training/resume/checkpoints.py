@@ -137,13 +137,17 @@ class Saver:
 
     def _write_model(self, folder: Path, weights: Named) -> list[str]:
         weights = self._expected.checked_weights(weights)
+        generation = getattr(self.model, "generation_config", None)
+        if (template := self.inputs.corpus.chat_template) and generation:
+            template.add_stop_tokens(generation)
         if has_adapter(self.model):
-            return save_adapter(folder, _finite(weights), self.model, self.inputs.tokenizer)
+            own = generation if template else None
+            return save_adapter(folder, _finite(weights), self.model, self.inputs.tokenizer, own)
         return save_model(
             folder,
             _finite(weights),
             config=self.inputs.config,
-            generation_config=getattr(self.model, "generation_config", None),
+            generation_config=generation,
             tokenizer=self.inputs.tokenizer,
         )
 

@@ -1,0 +1,84 @@
+"""With no --task, the data's first row may choose one."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from hfgpt2.data.read.named_datasets import HubFile, hub_id
+from hfgpt2.data.read.sources import DataFile
+from hfgpt2.data.splits import find_all_sources
+from hfgpt2.data.store.cache import DataCache, digest, write_json
+from hfgpt2.errors import UserError
+from hfgpt2.settings.data import DataSettings
+from hfgpt2.settings.model import ModelSettings
+from hfgpt2.settings.resolve import Settings, with_changes
+from hfgpt2.settings.task import DEFAULT_TASK, TASKS
+from hfgpt2.storage import network
+from hfgpt2.tasks.base import task_named
+
+logger = logging.getLogger(__name__)
+
+# The task, and what to tell the user.
+_Finding = tuple[str, str | None]
+
+
+def with_chosen_task(settings: Settings) -> Settings:
+    if "task" in settings.origins:
+        return settings
+    task = chosen_task(settings.data, settings.model)
+    return settings if task == DEFAULT_TASK else with_changes(settings, {"task": task}, "data")
+
+
+def chosen_task(data: DataSettings, model: ModelSettings) -> str:
+    """What cannot be read chooses nothing here, and is reported when the data is loaded."""
+    task, note = DEFAULT_TASK, None
+    if not (data.is_sample or data.text_column or data.line_by_line or data.train_tokenizer):
+        with suppress(UserError), _without_notes():
+            task, note = _look(data, model, DataCache.at(model.cache_dir, data.overwrite_cache))
+    if note:
+        logger.log(logging.WARNING if task == DEFAULT_TASK else logging.INFO, "%s", note)
+    return task
+
+
+def _look(data: DataSettings, model: ModelSettings, cache: DataCache) -> _Finding:
+    def first_file() -> DataFile:
+        train, validation = find_all_sources(data, cache, model.cache_dir, model.token)
+        return (train or validation)[0]
+
+    if not (repo := hub_id(data.dataset_name)):
+        return _recognized(first_file(), data)
+    # Remembered, so that a cached data set starts promptly, and with no network.
+    key = digest(repo, data.dataset_config_name, data.dataset_revision, list(TASKS))
+    with cache.entry(f"task-{key}.json") as memo:
+        if not cache.is_fresh(memo):
+            source = first_file()
+            if isinstance(source, HubFile) and (source.streamed or source.download_folder()):
+                if not network.hub_answers(repo, "dataset"):
+                    return DEFAULT_TASK, None
+                source = replace(source, streamed=True)  # its first row needs no download
+            write_json(memo, _recognized(source, data))
+        task, note = json.loads(memo.read_bytes())
+    return task, note
+
+
+def _recognized(source: DataFile, data: DataSettings) -> _Finding:
+    for name in TASKS:
+        if found := task_named(name).recognizes(source, data):
+            if found.is_chosen:
+                return name, f"{source.name}: {found.reason}, so this run uses --task {name}."
+            return DEFAULT_TASK, f"{source.name}: {found.reason}."
+    return DEFAULT_TASK, None
+
+
+@contextmanager
+def _without_notes() -> Iterator[None]:
+    """Loading the data will make them."""
+    notes = logging.getLogger("hfgpt2.data")
+    level = notes.level
+    notes.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        notes.setLevel(level)

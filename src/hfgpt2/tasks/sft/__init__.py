@@ -1,0 +1,1 @@
+"""`--task sft`: answers to prompts, instructions and conversations."""
