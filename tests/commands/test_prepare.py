@@ -172,7 +172,7 @@ def test_the_sidecar_guards_the_file(prepare, rows_file, tmp_path):
     os.truncate(out / "train.bin", 100)
     with pytest.raises(UserError, match="cut off"):
         load(tmp_path, extended, out / "train.bin")
-    for text, message in [('{"version": 2}', "newer hfgpt2"), ("{", "damaged")]:
+    for text, message in [('{"version": 3}', "newer hfgpt2"), ("{", "damaged")]:
         (out / "val.bin.json").write_text(text)
         with pytest.raises(UserError, match=message):
             load(tmp_path, extended, out / "val.bin")
