@@ -122,7 +122,7 @@ def test_overflows_that_are_read_late_keep_the_schedule_and_resume_exactly(
 def steep_model(tmp_path_factory, tokenizer):
     """Its gradients overflow at the default loss scale, as pretrained GPT-2's do."""
     folder, model = tmp_path_factory.mktemp("steep"), tiny.gpt2()
-    model.transformer.ln_f.weight.data *= 50
+    model.transformer.ln_f.weight.data *= 80  # 50 would leave the found scale no margin
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

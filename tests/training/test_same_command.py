@@ -125,9 +125,9 @@ def test_a_lost_final_model_is_made_again(model_dir, text_file, finished, tmp_pa
 
 
 def kill_before_the_results():
-    from hfgpt2.commands import train
+    from hfgpt2.training.run import Run
 
-    train._write_reports = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    Run._write_reports = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_fine_tuning_in_place_trains_once(model_dir, text_file, finished, tmp_path):

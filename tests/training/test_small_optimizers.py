@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hfgpt2.training.engine import small_optimizers
-from hfgpt2.training.engine.small_optimizers import SM3, Adafactor
+from hfgpt2.training.engine import optimizers
+from hfgpt2.training.engine.optimizers import SM3, Adafactor
 
 RATE = 0.01
 STOCK_ADAFACTOR = partial(transformers.Adafactor, scale_parameter=False, relative_step=False)
@@ -27,7 +27,7 @@ def stepped(optimizer_class, shape, piece=2**18, decay=0.0, device="cpu"):
     start = torch.randn(shape, generator=random).to(device)
     weight = torch.nn.Parameter(start.clone())
     optimizer = optimizer_class([{"params": [weight], "weight_decay": decay}], lr=RATE)
-    with mock.patch.object(small_optimizers, "_CPU_PIECE_ELEMENTS", piece):
+    with mock.patch.object(optimizers, "_CPU_PIECE_ELEMENTS", piece):
         for size in (1e-3, 0.0, 1.0, 1e-2, 30.0, 1.0):
             grad = torch.randn(shape, generator=random) * size
             grad = (grad * (torch.rand(shape, generator=random) < 0.4)).to(device)

@@ -10,6 +10,7 @@ import yaml
 
 from hfgpt2.settings.task import DEFAULT_TASK, TASKS
 from hfgpt2.storage import atomic
+from hfgpt2.storage.record import RunRecord
 from hfgpt2.tasks.base import Card, task_named
 
 NAME = "README.md"
@@ -67,14 +68,15 @@ _TRAINING_RESULTS = {
 }
 
 
-def write_card(folder: str | Path, record: dict[str, Any], task: str | None = None) -> None:
+def write_card(folder: str | Path, record: RunRecord, task: str | None = None) -> None:
     atomic.write_text(Path(folder) / NAME, card_text(record, task=task))
 
 
-def card_text(record: dict[str, Any], repo_id: str | None = None, task: str | None = None) -> str:
+def card_text(record: RunRecord, repo_id: str | None = None, task: str | None = None) -> str:
     """The card for a run's record. An empty record gives a card that claims nothing about one."""
-    base, dataset = _hub_id(record.get("base_model")), _hub_id(_part(record, "data").get("dataset"))
-    settings = _part(record, "settings")
+    base = _hub_id(record.get("base_model"))
+    dataset = _hub_id((record.get("data") or {}).get("dataset"))
+    settings = record.get("settings") or {}
     kind = _card_of(record, task)
     is_adapter = settings.get("lora_rank") and not record.get("merged")
     metadata = {
@@ -95,23 +97,24 @@ def card_text(record: dict[str, Any], repo_id: str | None = None, task: str | No
         f'{kind.function} = pipeline("{kind.pipeline}", model="{repo_id or ANY_MODEL}")\n'
         f"print({kind.call})\n```",
         *_validation(_results(record), kind),
-        *_table("Data", ["", "Value"], _data(_part(record, "data"))),
+        *_table("Data", ["", "Value"], _data(record.get("data") or {})),
         *_table("Training", ["", "Value"], _training(record)),
-        *_table("Libraries", ["", "Version"], [*map(list, _part(record, "libraries").items())]),
+        *_table(
+            "Libraries", ["", "Version"], [*map(list, (record.get("libraries") or {}).items())]
+        ),
     ]
     return "\n\n".join(sections) + "\n"
 
 
-def _card_of(record: dict[str, Any], head: str | None = None) -> Card:
+def _card_of(record: RunRecord, head: str | None = None) -> Card:
     """The recorded task's, unless the model has another head than that task trains."""
-    recorded = task_named(
-        name if (name := _part(record, "settings").get("task")) in TASKS else DEFAULT_TASK
-    )
+    name = (record.get("settings") or {}).get("task")
+    recorded = task_named(name if name in TASKS else DEFAULT_TASK)
     task = recorded if head in (None, recorded.head) else task_named(str(head))
-    return task.card_for(_part(record, "data"))
+    return task.card_for(record.get("data") or {})
 
 
-def _summary(record: dict[str, Any], base: str | None, dataset: str | None) -> str:
+def _summary(record: RunRecord, base: str | None, dataset: str | None) -> str:
     if not record:
         return "Exported with hfgpt2 from a checkpoint that carried no record of its training."
     if base:
@@ -121,7 +124,7 @@ def _summary(record: dict[str, Any], base: str | None, dataset: str | None) -> s
     data = "local data"
     if dataset:
         data = f"[{_text(dataset)}](https://huggingface.co/datasets/{dataset})"
-    elif _part(record, "data").get("source") == "sample":
+    elif (record.get("data") or {}).get("source") == "sample":
         data = "its built-in sample, Python's reference documentation"
     summary = f"Trained with hfgpt2 from {origin}, on {data}."
     if record.get("status") != "finished":
@@ -167,11 +170,11 @@ def _data(data: dict[str, Any]) -> list[list[Any]]:
     return rows
 
 
-def _training(record: dict[str, Any]) -> list[list[Any]]:
-    results, settings = _results(record), _part(record, "settings")
+def _training(record: RunRecord) -> list[list[Any]]:
+    results, settings = _results(record), (record.get("settings") or {})
     flags = [*_SETTINGS, *(_LORA_SETTINGS if settings.get("lora_rank") else ())]
     flags += _card_of(record).flags
-    rows = [
+    rows: list[list[Any]] = [
         *(
             [label, _figure(results.get(key), form)]
             for key, (label, form) in _TRAINING_RESULTS.items()
@@ -193,13 +196,9 @@ def _table(title: str, header: list[str], rows: list[list[Any]]) -> list[str]:
     return [f"## {title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
 
 
-def _results(record: dict[str, Any]) -> dict[str, Any]:
+def _results(record: RunRecord) -> dict[str, Any]:
     """A checkpoint's record may hold results, but none that were measured on its weights."""
-    return _part(record, "results") if record.get("status") == "finished" else {}
-
-
-def _part(record: dict[str, Any], key: str) -> dict[str, Any]:
-    return record.get(key) or {}
+    return (record.get("results") or {}) if record.get("status") == "finished" else {}
 
 
 def _figure(value: Any, form: str) -> str | None:

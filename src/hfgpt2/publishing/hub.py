@@ -17,7 +17,7 @@ from hfgpt2.publishing import card
 from hfgpt2.publishing.uploader import Uploader
 from hfgpt2.settings.hub import HubSettings
 from hfgpt2.storage import atomic, manifest, network, shards
-from hfgpt2.storage.record import read_record
+from hfgpt2.storage.record import RunRecord, read_record
 from hfgpt2.storage.stored import ADAPTER_FILES
 
 log = logging.getLogger(__name__)
@@ -210,7 +210,7 @@ class Hub:
         with self._fetching(Path(output_dir)) as scratch:
             return self._fetch_newest(scratch, Path(output_dir))
 
-    def latest_record(self, output_dir: str | Path) -> dict[str, Any]:
+    def latest_record(self, output_dir: str | Path) -> RunRecord:
         """The run.json of the checkpoint that was uploaded last; empty if the Hub has none."""
         if not self._sends_checkpoints:
             return {}

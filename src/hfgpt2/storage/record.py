@@ -1,15 +1,42 @@
-"""Read what a training run says about itself."""
+"""What a training run says about itself, in run.json."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from hfgpt2.errors import UserError
 
 VERSION = 1
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+class RunRecord(TypedDict, total=False):
+    """Empty where there is no run. A run writes all but the last two keys before it starts."""
+
+    version: int
+    status: Literal["running", "finished"]
+    libraries: dict[str, str]  # their versions
+    settings: dict[str, Any]  # by flag, without the tokens
+    origins: dict[str, str]  # where each value that is not a default came from
+    base_model: str | None
+    data: dict[str, Any]  # the corpus's description
+    kernels: dict[str, Any]  # the fields of a KernelChoice
+    hardware: str
+    world_size: int
+    global_batch: int
+    zero_stage: int | None
+    precision: str
+    schedule: str
+    identity: dict[str, Any]  # what a command must share with this run to go on with it
+    validation: str | None  # tells validation sets apart
+    step_limit: int | None  # None where the time budget alone decides
+    budget_seconds: float | None
+    steps: int  # taken so far
+    files: list[str]  # those in the folder that a later run may replace
+    results: dict[str, Any]  # once it has finished
+    merged: bool  # for the model card alone: its adapter is now part of the model
+
+
+def read_record(folder: Path) -> RunRecord:
     """The folder's run.json; empty for a folder that hfgpt2 did not train."""
     path = folder / "run.json"
     if not path.exists():

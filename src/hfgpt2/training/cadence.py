@@ -1,7 +1,7 @@
 """When a run logs, evaluates and saves.
 
-Trainer sees the data as one endless epoch, which lets a resumed run begin at any step. So epochs
-are counted here.
+Trainer sees the data as endless, which lets a resumed run begin at any step. So epochs are counted
+and ended here.
 """
 
 import math
@@ -59,7 +59,8 @@ class Cadence(DefaultFlowCallback):
             super().on_epoch_end(args, state, control)
         control.should_log |= is_last and args.logging_strategy != "no"
         # The last step's checkpoint waits for the final evaluation to find the model sound.
-        control.should_save = self._is_save_due(state.global_step) and not is_last
+        control.should_save |= self._is_save_due(state.global_step) and not is_last
+        control.should_epoch_stop |= state.epoch.is_integer()
         self._run.evaluation_due = control.should_evaluate
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -82,7 +83,6 @@ class Cadence(DefaultFlowCallback):
         sign = 1 if args.greater_is_better else -1
         if run.best_evaluation is None or sign * metrics[key] > sign * run.best_evaluation[key]:
             run.best_evaluation = run.last_evaluation
-            state.best_metric, state.best_global_step = metrics[key], run.step
             control.should_save = True
 
     def on_save(self, *args: Any, **kwargs: Any) -> None:

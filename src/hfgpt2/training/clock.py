@@ -1,7 +1,9 @@
-"""The time that a run has used, over all its starts."""
+"""The time that a run has used, over all its starts, and the steps that fit in its budget."""
 
 import json
+import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +12,9 @@ from hfgpt2.storage import atomic
 NAME = "clock.json"
 _VERSION = 1
 _SECONDS_BETWEEN_NOTES = 10
+_SLOWDOWN_ALLOWED = 1.05
+_SHARE_KEPT_BACK = 0.01
+_SECONDS_TO_WIND_UP = 10  # the sample, the chart, and the exit of Python and its launcher
 
 
 class Clock:
@@ -37,3 +42,28 @@ def noted_seconds(folder: Path) -> float:
         return float(json.loads((folder / NAME).read_bytes())["seconds"])
     except (OSError, ValueError, KeyError):
         return 0.0
+
+
+class TimeBudget:
+    """Plans again after each step, as the speed becomes known."""
+
+    def __init__(
+        self, seconds: float, clock: Clock, limit: int | None, closing_seconds: Callable[[], float]
+    ) -> None:
+        self._seconds, self._clock, self._limit = seconds, clock, limit or math.inf
+        self._closing_seconds = closing_seconds
+        self._first: tuple[int, float] | None = None
+
+    def seconds_left(self) -> float:
+        kept_back = self._closing_seconds() + _SECONDS_TO_WIND_UP + _SHARE_KEPT_BACK * self._seconds
+        return self._seconds - self._clock.used() - kept_back
+
+    def planned_steps(self, step: int, step_seconds: float) -> int:
+        """The pace includes evaluations and saves on the way, but not a first, slower step."""
+        if self._first is None:
+            self._first = step, self._clock.used()
+        else:
+            first_step, first_time = self._first
+            step_seconds = (self._clock.used() - first_time) / (step - first_step)
+        more = max(0, int(self.seconds_left() / (step_seconds * _SLOWDOWN_ALLOWED)))
+        return int(min(self._limit, step + more))

@@ -1,16 +1,28 @@
-"""A task's metrics, with each block counted once over all ranks."""
+"""A task's metrics, with each block counted once over all ranks; and `--do_eval` alone."""
 
+import copy
+import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from tqdm import tqdm
+from transformers.integrations import HfDeepSpeedConfig
 
+from hfgpt2.compat.zero_state import narrow_shard
 from hfgpt2.data.order.blocks import Examples
 from hfgpt2.data.order.steps import evaluation_batches
+from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.parallel.ranks import Ranks
-from hfgpt2.tasks.base import Task
+from hfgpt2.settings.hardware import DTYPES
+from hfgpt2.settings.resolve import Settings
+from hfgpt2.tasks.base import Inputs, Task, make_task
+from hfgpt2.training.memory import peak_memory_bytes
+from hfgpt2.training.preparation import checked_kernels, fast_model
+from hfgpt2.training.reporting.results import Results, evaluation_results, write_results
+
+logger = logging.getLogger(__name__)
 
 
 @torch.no_grad()
@@ -44,3 +56,60 @@ def evaluate_blocks(
         "eval_samples_per_second": len(blocks) / seconds,
         "eval_steps_per_second": len(batches) / seconds,
     }
+
+
+def evaluate_only(settings: Settings, inputs: Inputs, ranks: Ranks) -> Results:
+    assert inputs.corpus.validation is not None
+    kernels = checked_kernels(settings, inputs, ranks, planned_tokens=None)
+    if settings.engine:
+        model = _sharded_model(settings, inputs, kernels)
+    else:
+        model = fast_model(settings, inputs, kernels)
+        for weight in model.parameters():  # not the buffers: rotary frequencies need fp32
+            weight.data = weight.data.to(DTYPES[settings.precision])
+        model.to(ranks.device)
+    sharding = ", with the weights in ZeRO-3's shards" if settings.engine else ""
+    logger.info(
+        "Evaluating in %s%s. Kernels: %s.", settings.precision, sharding, kernels.describe()
+    )
+    metrics = evaluate_blocks(
+        model,
+        make_task(settings, inputs, kernels),
+        inputs.corpus.validation,
+        settings.trainer.per_device_eval_batch_size,
+        ranks,
+        show_progress=not settings.trainer.disable_tqdm,
+    )
+    return evaluation_results(metrics) | {"peak_memory_bytes": peak_memory_bytes(ranks)}
+
+
+def _sharded_model(settings: Settings, inputs: Inputs, kernels: KernelChoice) -> Any:
+    """ZeRO-3 with no optimizer: a layer is whole only while it runs."""
+    import deepspeed
+
+    config: dict[str, Any] = copy.deepcopy(settings.engine or {})
+    for key in ("optimizer", "scheduler", "train_batch_size"):
+        config.pop(key, None)
+    config |= {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
+    asks_for_shards = HfDeepSpeedConfig(config)  # for as long as it lives
+    model = fast_model(settings, inputs, kernels)
+    del asks_for_shards
+    dtype = DTYPES[settings.precision]
+    for weight in model.parameters():
+        if weight.dtype != dtype:
+            narrow_shard(weight, dtype)
+    return deepspeed.initialize(model=model, config=config)[0]
+
+
+def store_evaluation(settings: Settings, results: Results) -> None:
+    folder = settings.output_dir
+    if any(folder.glob("*_results.json")) and not settings.run.overwrite_output_dir:
+        logger.warning(
+            "%s keeps its earlier results: --overwrite_output_dir replaces them.", folder
+        )
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_results(folder, results)
+    except OSError as error:
+        logger.warning("the results were not written to %s: %s.", folder, error.strerror)

@@ -9,7 +9,6 @@ import torch
 from transformers import PreTrainedModel, set_seed
 
 from hfgpt2.kernels import trial
-from hfgpt2.kernels.native.pages import recycle_pages
 from hfgpt2.models.fast.apply import KernelChoice, apply_kernels, choose_kernels
 from hfgpt2.models.fast.check import check_against_stock
 from hfgpt2.models.fast.compile_check import require_sound_compiling
@@ -55,8 +54,6 @@ def checked_kernels(
         )
 
     choice = ranks.on_first(choose)
-    if choice.fused_kernels and ranks.device.type == "cpu":
-        recycle_pages()
     check_against_stock(inputs.config, choice, **where)
     return choice
 

@@ -1,70 +1,55 @@
-"""One training run, from its start or its checkpoint to the saved model."""
+"""A run on ranks that have met: prepare, restore, loop, finish."""
 
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
-import torch
-from transformers import TrainerCallback, TrainerState
+import psutil
+from transformers import PreTrainedModel, TrainerCallback
 
-from hfgpt2.errors import UserError
+from hfgpt2.errors import RunError, UserError
+from hfgpt2.inference.generation import generate_text
 from hfgpt2.models.fast.apply import KernelChoice
+from hfgpt2.models.heads import Head, head_of
+from hfgpt2.models.weights.loading import load_model
+from hfgpt2.parallel import launcher
 from hfgpt2.parallel.ranks import Ranks
-from hfgpt2.settings.checks import METRIC_SCHEDULES
+from hfgpt2.planning.cluster import host_memory_bytes
+from hfgpt2.publishing import card
+from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.resolve import Settings
-from hfgpt2.storage import atomic
+from hfgpt2.storage import atomic, network
 from hfgpt2.storage.record import read_record
 from hfgpt2.tasks.base import Inputs, make_task
-from hfgpt2.training import divergence, schedule
-from hfgpt2.training.arguments import UNLIMITED_STEPS, training_arguments
-from hfgpt2.training.budget import TimeBudget
+from hfgpt2.training.arguments import training_arguments
 from hfgpt2.training.cadence import Cadence
 from hfgpt2.training.clock import Clock
-from hfgpt2.training.engine.feed import Feed
-from hfgpt2.training.engine.ledger import Entry, Ledger, Settling
 from hfgpt2.training.engine.replay_trial import ReplayTrial
 from hfgpt2.training.engine.step import Stepper
-from hfgpt2.training.engine.step_report import Figures, Outcome
 from hfgpt2.training.engine.unsharded import UnshardedStepper
 from hfgpt2.training.inputs import batch_plan, step_limit
+from hfgpt2.training.loop import RunTrainer
 from hfgpt2.training.memory import peak_memory_bytes
 from hfgpt2.training.preparation import batch_format, checked_compiling, checked_kernels, fast_model
 from hfgpt2.training.reporting import summary
+from hfgpt2.training.reporting.callbacks import shield_from_trackers
 from hfgpt2.training.reporting.progress import Progress
-from hfgpt2.training.reporting.results import evaluation_results
+from hfgpt2.training.reporting.results import Results, evaluation_results, write_results
 from hfgpt2.training.resume import output_folder
-from hfgpt2.training.resume.best import BestWeights
-from hfgpt2.training.resume.checkpoints import Saver, WriteFailed, stored_optimizer_state
+from hfgpt2.training.resume.checkpoints import Saver, WriteFailed
 from hfgpt2.training.resume.start import Start
-from hfgpt2.training.stopping import Interrupted, StopRequest
-from hfgpt2.training.trainer import TaskTrainer
+from hfgpt2.training.stopping import Interrupted, StopRequest, check_run
 
 logger = logging.getLogger(__name__)
 
-_SLOW_UPLOAD_BYTES_PER_SECOND = 10e6
+# Held while the run has something to save. Within it, a signal may ask the run to stop.
+Listening = Callable[[StopRequest], AbstractContextManager[object]]
 
 
-class _NoStepsLeft(Exception):
-    """Leaves Trainer's loop, which always makes at least one step."""
-
-
-def _stepper(
-    settings: Settings, inputs: Inputs, kernels: KernelChoice, ranks: Ranks, checkpoint: Path | None
-) -> Stepper:
-    if settings.skips_engine:
-        model = fast_model(settings, inputs, kernels, checkpoint)
-        return UnshardedStepper(model, settings, ranks.device)
-    if ranks.stages == 1:
-        return Stepper(fast_model(settings, inputs, kernels, checkpoint), settings)
-    from hfgpt2.training.engine.pipeline import StagedStepper  # it imports DeepSpeed
-
-    return StagedStepper(settings, inputs, kernels, ranks, checkpoint)
-
-
-class Run(TrainerCallback):
+class Run:
     def __init__(
         self,
         settings: Settings,
@@ -73,35 +58,30 @@ class Run(TrainerCallback):
         ranks: Ranks,
         launched_at: float,
         on_checkpoint: Callable[[Path], None],
+        callbacks: Sequence[TrainerCallback] = (),
     ) -> None:
-        self.settings, self.start, self.ranks = settings, start, ranks
+        """Prepare: choose and check the kernels, load the model, and make the Trainer."""
+        self.settings, self.inputs, self.start, self.ranks = settings, inputs, start, ranks
         self.state = state = start.state
         self.clock = Clock(launched_at, state.seconds_used)
         corpus, split = inputs.corpus, start.split
         assert corpus.train is not None
-        self._test_data = corpus.test
         plan = batch_plan(settings, split, ranks.replica)
         self.limit = step_limit(settings, corpus, split)
         self._shape = corpus.train.largest_batch(split.micro_batch, corpus.block_size)
 
         kernels = checked_kernels(settings, inputs, ranks, self._planned_tokens(), start)
         arguments = training_arguments(settings, split, self.limit)
-        self.stepper = _stepper(settings, inputs, kernels, ranks, start.checkpoint)
+        self.stepper = self._stepper(kernels)
         self.model = self.stepper.model
-        kernels = checked_compiling(
+        self._kernels = kernels = checked_compiling(
             settings, self.stepper.stock_model, kernels, ranks, self._shape, start
         )
-        self._kernels, state.kernels = kernels, dataclasses.asdict(kernels)
         self.record = summary.new_record(settings, inputs, start, kernels, ranks, self.limit)
 
         self.stop = StopRequest(ranks)
         self.cadence = Cadence(state, settings.save, corpus.train.steps_per_epoch(plan))
         self.progress = Progress(state)
-        # Trainer's count of the tokens seen waits for the card at every micro-batch anyway.
-        may_be_late = arguments.include_num_input_tokens_seen == "no"
-        self.ledger = Ledger(ranks, self.stop, self._book, may_be_late=may_be_late)
-        self._steps = corpus.train.steps(plan, state.step, state.data_position)
-        self.best = BestWeights(state, start.checkpoint)
         self.saver = Saver(
             folder=settings.output_dir,
             settings=settings.save,
@@ -114,227 +94,96 @@ class Run(TrainerCallback):
             on_checkpoint=on_checkpoint,
             last_step=state.step if start.checkpoint else None,
         )
-        seconds = settings.run.budget_seconds
-        self.budget = seconds and TimeBudget(seconds, self.clock, self.limit, self._closing_seconds)
-        self.trainer = TaskTrainer(
+        self.trainer = RunTrainer(
             model=self.model,
             args=arguments,
             eval_dataset=corpus.validation,
-            callbacks=[self, self.cadence, self.progress, Settling(self.ledger)],
+            callbacks=[self.cadence, self.progress, *callbacks],
             task=make_task(settings, inputs, kernels),
-            steps=self._steps,
+            steps=corpus.train.steps(plan, state.step, state.data_position),
             run=state,
             stepper=self.stepper,
             ranks=ranks,
             settings=settings,
-            check_stop=self.stop.check,
-            until_failure=self.stop.until_failure,
-            save=self._save_checkpoint,
+            record=self.record,
+            cadence=self.cadence,
+            saver=self.saver,
+            clock=self.clock,
+            stop=self.stop,
         )
-        self.trainer.ledger = self.ledger
+        # Callbacks expect it there. Trainer itself would change the model's config to match it.
+        self.trainer.callback_handler.processing_class = inputs.tokenizer
+        shield_from_trackers(self.trainer)
         summary.announce(settings, self.record, kernels, self.saver.model_bytes // 4)
 
-    def train(self) -> dict[str, float]:
-        """Train, evaluate and save the model; return the results."""
+    def train(self, listening: Listening = StopRequest.listening) -> Results:
+        """To the saved model and its reports. A stop that leaves the state sound saves first."""
         self.ranks.on_writers(self._check_room)
-        with self.stop.listening():
+        with listening(self.stop), network.waits_ended_afterwards():
             try:
-                self._take_steps()
-                return self._finish()
+                self._restore()
+                self._loop()
+                results = self._finish()
             except Interrupted as stop:
                 if self.state.step and self.saver.last_step != self.state.step:
-                    self._save_checkpoint()
+                    self.trainer.save_checkpoint()
                 save = self.settings.save
                 is_pinned = save.restart or save.named_checkpoint is not None
                 raise self.stop.explained(stop, self.state.step, is_pinned) from None
+        sample = self._sample(results)
+        if self.ranks.is_writer:
+            self._write_reports(results)
+        return results if sample is None else results | {"sample": sample}
 
-    def _take_steps(self) -> None:
-        try:
-            self.trainer.train()
-        except _NoStepsLeft:
-            pass
-        finally:
-            self.progress.close()
-            self.ledger.close()
-            self.trainer.accumulator = None
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        trainer, state = self.trainer, self.state
-        self.stepper.attach(trainer)
-        self._try_replay()
+    def _restore(self) -> None:
+        """Make the optimizer and the engine, and bring them to where the run stands."""
+        self.trainer.set_up()
+        self.stepper.attach(self.trainer)
+        if self.state.step < (self.limit or math.inf):
+            self._try_replay()
+        self.state.kernels = self.record["kernels"] = dataclasses.asdict(self._kernels)
         if self.start.checkpoint:
-            self._restore(self.start.checkpoint)
-        stored_plan = min(state.planned_steps or math.inf, self.limit or UNLIMITED_STEPS)
-        self._plan(int(stored_plan) if self.budget else self.limit or 0)
-        self.cadence.fit(trainer.args, trainer.state, state.planned_steps)
-        trainer.state.epoch = self.cadence.epoch()
+            self.trainer.restore(self.start.checkpoint)
 
-        if state.evaluation_due and self.settings.trainer.do_eval:
-            self._catch_up_evaluation()
-        elif not state.step and self.settings.trainer.do_eval:
-            trainer.evaluate()
-            state.first_evaluation = state.last_evaluation
-        is_spent = self.budget and self.ranks.on_first(self.budget.seconds_left) <= 0
-        if is_spent and not state.step:
+    def _loop(self) -> None:
+        trainer = self.trainer
+        trainer.begin()
+        has_time = not trainer.budget or self.ranks.on_first(trainer.budget.seconds_left) > 0
+        if not has_time and not self.state.step:
             raise UserError(
                 f"--time_budget {self.settings.run.time_budget}: starting, evaluating and saving "
                 "take all of it. Allow more time, or lower --max_eval_samples."
             )
         self.ranks.on_writers(self._open_folder)
         self.startup_seconds = self.clock.since_launch()
-        if is_spent or state.step >= (self.limit or math.inf):
-            raise _NoStepsLeft
         form = batch_format(self._kernels, self.ranks.device, self._shape)
-        self.ledger.feed = Feed(self._steps, form, trainer.task.tokens, self.ranks.device)
+        try:
+            trainer.take_steps(form, has_time=has_time)
+        finally:
+            self.progress.close()
+            trainer.accumulator = None
 
-    def _try_replay(self) -> None:
-        trainer, kernels, split = self.trainer, self._kernels, self.start.split
-        if self.state.step >= (self.limit or math.inf):
-            return
-        graphed = dataclasses.replace(kernels, graphed=True)
-        trainer.accumulator = ReplayTrial(
-            *(self.settings, kernels, self.ranks),
-            form=batch_format(graphed, self.ranks.device, self._shape),
-            vocabulary=self.saver.inputs.config.get_text_config().vocab_size,
-            accumulation=split.accumulation,
-            micro_batches=self._planned_tokens() / math.prod(self._shape),
-        ).run(self.model, trainer.task.loss)
-        if self.ranks.device.type == "cuda":
-            self._kernels = dataclasses.replace(kernels, graphed=bool(trainer.accumulator))
-        self.state.kernels = self.record["kernels"] = dataclasses.asdict(self._kernels)
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        trainer, ledger, planned = self.trainer, self.ledger, 0
-        if ledger.is_prompt and self.ranks.device.type == "cuda":
-            torch.cuda.synchronize()  # for the step's seconds
-        tokens, loss, seconds, position = trainer.step_outcome()
-        if self.budget and self.ranks.is_first:
-            planned = self.budget.planned_steps(self.state.step + ledger.is_prompt, seconds)
-        ledger.send(
-            Figures(loss, trainer.grad_norm, self.stepper.was_skipped(trainer)),
-            tokens=tokens,
-            position=position,
-            learning_rate=trainer.learning_rate,
-            planned_steps=planned,
-            is_time_to_save=self.cadence.has_waited_long_enough(),
-        )
-
-    def _book(self, entry: Entry, outcome: Outcome, seconds: float) -> None:
-        state, trainer = self.state, self.trainer
-        divergence.check_step(state, outcome.loss, outcome.skipped, self.settings.precision)
-        self.stepper.catch_up(outcome.skipped)
-        state.data_position = entry.position
-        for totals in (state.whole_run, state.since_log):
-            totals.add(outcome.notes.tokens, outcome.loss, seconds)
-        self.cadence.is_time_to_save = outcome.notes.is_time_to_save
-        if outcome.skipped:
-            self._plan(state.planned_steps)  # Trainer may not know, and have moved the schedule on
-        if self.budget and not trainer.control.should_training_stop:
-            # When this comes late, the next step can no longer be called off.
-            self._plan(max(outcome.notes.planned_steps, state.step + entry.is_late))
-            # A first step that compiles says little about the pace.
-            if not math.isclose(state.planned_steps, self.cadence.fitted_steps, rel_tol=0.2):
-                self.cadence.fit(trainer.args, trainer.state, state.planned_steps)
-                logger.info("About %s steps fit in the budget.", f"{state.planned_steps:,}")
-        if self.ranks.is_writer:
-            self.clock.note(self.settings.output_dir)
-        self.progress.advance()
-        if entry.is_logged:
-            trainer.log_late(entry.learning_rate, self.cadence.epoch())
-
-    def _plan(self, steps: int) -> None:
-        trainer = self.trainer
-        self.state.planned_steps = trainer.state.max_steps = steps
-        if not self._follows_metric:
-            trainer.lr_scheduler = schedule.scheduler_at(
-                self.state.updates,
-                steps,
-                trainer.optimizer,
-                trainer.args,
-                self.settings.json_schedule,
-            )
-
-    @property
-    def _follows_metric(self) -> bool:
-        return self.settings.trainer.lr_scheduler_type in METRIC_SCHEDULES
-
-    def _restore(self, checkpoint: Path) -> None:
-        trainer, state = self.trainer, self.state
-        if (stored := stored_optimizer_state(checkpoint)) is None:
-            logger.warning("%s holds the model only, so the optimizer starts afresh.", checkpoint)
-        else:
-            self.stepper.tensors.load_optimizer_state(stored)
-        self.stepper.load_loss_scaler_state(state.loss_scaler)
-        if state.metric_schedule:
-            schedule.restore_metric_schedule(
-                trainer.lr_scheduler, trainer.optimizer, state.metric_schedule
-            )
-        earlier = TrainerState.load_from_json(checkpoint / output_folder.TRAINER_STATE)
-        trainer.state.global_step = state.step
-        for name in ("log_history", "total_flos", "num_input_tokens_seen", "best_metric"):
-            setattr(trainer.state, name, getattr(earlier, name))
-
-    def _catch_up_evaluation(self) -> None:
-        """A signal came between a step and its evaluation."""
-        trainer = self.trainer
-        metrics = trainer.evaluate()
-        if self._follows_metric:
-            trainer.lr_scheduler.step(metrics[self.cadence.metric_key(trainer.args)])
-        if trainer.control.should_save:
-            self._save_checkpoint()
-
-    def _save_checkpoint(self) -> None:
-        state, trainer, folder = self.state, self.trainer, self.settings.output_dir
-        if not state.updates:
-            return  # nothing but overflows so far
-        trainer.store_flos()
-        state.seconds_used = self.clock.used()
-        state.loss_scaler = self.stepper.loss_scaler_state()
-        if self._follows_metric:
-            state.metric_schedule = schedule.metric_schedule_state(
-                trainer.lr_scheduler, trainer.optimizer
-            )
-        if best := state.best_step:
-            self._name_best()
-        self.record["steps"] = state.step
-
-        def add_state(checkpoint: Path) -> None:
-            self.best.carry_into(checkpoint)
-            state.write(checkpoint)
-            trainer.state.save_to_json(checkpoint / output_folder.TRAINER_STATE)
-            atomic.write_json(checkpoint / output_folder.RECORD, self.record)
-
-        beaten = self.best.saved_step if self.best.saved_step != best else None
-        unwanted = beaten if beaten and not self.cadence.keeps(beaten) else None
-        self.saver.save_checkpoint(state.step, best, unwanted, self.stepper.tensors, add_state)
-        self.best.found_in(output_folder.checkpoint_path(folder, state.step))
-
-    def _name_best(self) -> None:
-        logged, step = self.trainer.state, self.state.best_step or 0
-        path = output_folder.checkpoint_path(self.settings.output_dir, step)
-        logged.best_global_step, logged.best_model_checkpoint = step, str(path)
-
-    def _finish(self) -> dict[str, float]:
+    def _finish(self) -> Results:
+        """Evaluate, save a last checkpoint and the model, and score the test data."""
         state, trainer, save = self.state, self.trainer, self.settings.save
-        divergence.check_run(state, self.settings.precision)
+        check_run(state, self.settings.precision)
         is_evaluated = (state.last_evaluation or {}).get("step") == state.step
         if self.settings.trainer.do_eval and not is_evaluated:
             trainer.evaluate()
         if save.save_strategy != "no" and self.saver.last_step != state.step:
             try:
-                self._save_checkpoint()
+                trainer.save_checkpoint()
             except WriteFailed:
                 logger.warning("no room for a last checkpoint: saving the model alone.")
 
         final = state.last_evaluation if self.settings.trainer.do_eval else None
         if save.load_best_model_at_end and state.best_step:
             final = state.best_evaluation
-            self._name_best()
-            self.stepper.tensors.load_weights(self.best.read())
-        self.record.update(
-            steps=state.step, model_files=self.saver.save_final_model(self.stepper.tensors)
-        )
-        tested = {} if self._test_data is None else trainer.score(self._test_data)
+            trainer.load_best_weights()
+        self.record["steps"] = state.step
+        self._model_files = self.saver.save_final_model(self.stepper.tensors)
+        test_data = self.inputs.corpus.test
+        tested = {} if test_data is None else trainer.score(test_data)
         return {
             **trainer.training_results(),
             "train_samples": self.record["data"].get("train_blocks"),
@@ -344,18 +193,87 @@ class Run(TrainerCallback):
             "startup_seconds": self.startup_seconds,
         }
 
-    def _open_folder(self) -> None:
-        """The first change to the folder: everything that could refuse the run has passed."""
-        folder = self.settings.output_dir
-        self.record["files"] = output_folder.own_files(folder, read_record(folder))
-        if self.start.replaces_run:
-            output_folder.clear_earlier_run(folder)
-        atomic.write_json(folder / output_folder.RECORD, self.record)
+    def _sample(self, results: Results) -> str | None:
+        """Adds the speed of generating to the results."""
+        settings, is_sharded = self.settings, self.settings.zero_stage == 3
+        is_wanted = settings.run.sample_tokens and head_of(self.inputs.config) == Head.CAUSAL
+        if not is_wanted or not (self.ranks.is_first or is_sharded):
+            return None
+        try:
+            generation = generate_text(
+                self.model if self.ranks.stages == 1 else self._saved_model(),
+                self.inputs.tokenizer,
+                settings.run.prompt,
+                max_new_tokens=settings.run.sample_tokens,
+                seed=settings.trainer.seed,
+                stop_at_end=False,
+                synced=is_sharded,
+                fused_kernels=settings.kernels.fused_kernels,
+            )
+        except (RunError, RuntimeError, ValueError, MemoryError) as error:
+            logger.warning("the model is saved, but there is no sample: %s", error)
+            return None
+        results["generation_latency_seconds"] = generation.seconds
+        results["generation_tokens_per_second"] = generation.new_tokens / generation.seconds
+        return settings.run.prompt + generation.text
+
+    def _write_reports(self, results: Results) -> None:
+        from hfgpt2.reports.charts import plot_run  # matplotlib would slow the start
+
+        folder, record = self.settings.output_dir, self.record
+        record["status"], record["results"] = "finished", results
+        earlier, written = set(record["files"]), set(self._model_files)
+        if card.NAME in earlier:
+            card.write_card(folder, record)
+            written.add(card.NAME)
+        else:
+            logger.warning(
+                "%s is not ours, so it stays in place of a model card.", folder / card.NAME
+            )
+        output_folder.remove_files(folder, earlier - written)
+        write_results(folder, results)
+        self.trainer.state.save_to_json(folder / output_folder.TRAINER_STATE)
+        plot_run(self.trainer.state.log_history, folder / output_folder.CHART)
+        record["files"] = sorted(written)
+        # Last, since this is what says that the run is finished.
+        atomic.write_json(folder / output_folder.RECORD, record)
+
+    def _stepper(self, kernels: KernelChoice) -> Stepper:
+        settings, inputs, checkpoint = self.settings, self.inputs, self.start.checkpoint
+        if settings.skips_engine:
+            model = fast_model(settings, inputs, kernels, checkpoint)
+            return UnshardedStepper(model, settings, self.ranks.device)
+        if self.ranks.stages == 1:
+            return Stepper(fast_model(settings, inputs, kernels, checkpoint), settings)
+        from hfgpt2.training.engine.pipeline import StagedStepper  # it imports DeepSpeed
+
+        return StagedStepper(settings, inputs, kernels, self.ranks, checkpoint)
+
+    def _try_replay(self) -> None:
+        trainer, kernels = self.trainer, self._kernels
+        graphed = dataclasses.replace(kernels, graphed=True)
+        trainer.accumulator = ReplayTrial(
+            *(self.settings, kernels, self.ranks),
+            form=batch_format(graphed, self.ranks.device, self._shape),
+            vocabulary=self.inputs.config.get_text_config().vocab_size,
+            accumulation=self.start.split.accumulation,
+            micro_batches=self._planned_tokens() / math.prod(self._shape),
+        ).run(self.model, trainer.task.loss)
+        if self.ranks.device.type == "cuda":
+            self._kernels = dataclasses.replace(kernels, graphed=bool(trainer.accumulator))
+
+    def _planned_tokens(self) -> int:
+        """This rank's. Where only a time budget limits the run, a guess at a fast card's speed."""
+        by_steps = (self.limit or math.inf) - self.state.step
+        by_steps *= self.start.split.accumulation * math.prod(self._shape)
+        seconds = (self.settings.run.budget_seconds or math.inf) - self.clock.used()
+        return int(max(0, min(by_steps, seconds * 100_000)))
 
     def _check_room(self) -> None:
         save, folder = self.settings.save, self.settings.output_dir
-        sure = 0 if self.budget else self.cadence.saves_until(self.limit or 0)
-        is_open_ended = save.save_strategy in ("time", "best") or bool(self.budget)
+        has_budget = bool(self.trainer.budget)
+        sure = 0 if has_budget else self.cadence.saves_until(self.limit or 0)
+        is_open_ended = save.save_strategy in ("time", "best") or has_budget
         held = output_folder.own_checkpoints(folder).values()
         is_reused = self.start.replaces_run or save.keep
         freed = sum(f.stat().st_size for c in held for f in c.iterdir()) if is_reused else 0
@@ -365,23 +283,19 @@ class Run(TrainerCallback):
             sure + last, math.inf if is_open_ended and last else sure + last, freed
         )
 
-    def _closing_seconds(self) -> float:
-        """Twice the evaluation and the save, since a periodic one may fall just before the end."""
-        evaluating = (self.state.last_evaluation or {}).get("eval_runtime", 0.0)
-        periodic = self.settings.trainer.eval_strategy != "no"
-        hub = self.settings.hub
-        uploaded = self.saver.model_bytes
-        if hub.hub_strategy != "end":
-            uploaded += self.saver.checkpoint_bytes
-        uploading = uploaded / _SLOW_UPLOAD_BYTES_PER_SECOND if hub.push_to_hub else 0.0
-        return (
-            evaluating * (2 if periodic else 1.25) + 2.5 * self.saver.expected_seconds + uploading
-        )
+    def _open_folder(self) -> None:
+        """The first change to the folder: everything that could refuse the run has passed."""
+        folder = self.settings.output_dir
+        self.record["files"] = output_folder.own_files(folder, read_record(folder))
+        if self.start.replaces_run:
+            output_folder.clear_earlier_run(folder)
+        atomic.write_json(folder / output_folder.RECORD, self.record)
 
-    def _planned_tokens(self) -> int:
-        """This rank's. Where only a time budget limits the run, a guess at a fast card's speed."""
-        split = self.start.split
-        by_steps = (self.limit or math.inf) - self.state.step
-        by_steps *= split.accumulation * math.prod(self._shape)
-        seconds = (self.settings.run.budget_seconds or math.inf) - self.clock.used()
-        return int(max(0, min(by_steps, seconds * 100_000)))
+    def _saved_model(self) -> PreTrainedModel:
+        """A pipeline's first rank has only its own stage, so it loads the whole on its CPU."""
+        used = psutil.Process().memory_info().rss * launcher.place().local_size
+        free = min(psutil.virtual_memory().available, host_memory_bytes() - used)
+        if 2.5 * self.saver.model_bytes > free:  # the C decoder makes a copy
+            raise RunError("it is too large for one process. See `hfgpt2 generate --mp_size`.")
+        source = ModelSettings(str(self.settings.output_dir))
+        return load_model(source, self.inputs.config, self.inputs.tokenizer)

@@ -1,23 +1,33 @@
-"""Turn a signal, or a failure that leaves the run's state sound, into a stop that all ranks make
-at the same point."""
+"""Why a run stops early.
 
+A signal, or a failure that leaves the state sound, becomes a stop that all ranks make at the same
+point, after which the run saves. A run that has diverged stops before it can save anything.
+"""
+
+import logging
+import math
 import signal
-import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from types import FrameType
 from typing import TypeVar
 
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.storage import network
+from hfgpt2.training.resume.run_state import RunState
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 # A closed terminal, and the warnings of schedulers. Each would end the process at once.
 _UNLESS_HANDLED = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 _FAILED = signal.SIGABRT  # stands for a failure among the signals
+# Enough to bring the largest loss scale in use, 2**32, down to 1.
+_MOST_SKIPS_IN_A_ROW = 40
+_INTACT = "No model was saved from here on, and earlier checkpoints are intact."
 
 
 class Interrupted(RunError):
@@ -43,14 +53,13 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """For the owner of the process to enter. Only the main thread can hear signals."""
         unhandled = [n for n in _UNLESS_HANDLED if signal.getsignal(n) == signal.SIG_DFL]  # nohup
         numbers = (signal.SIGTERM, signal.SIGINT, *unhandled)
         can_listen = threading.current_thread() is threading.main_thread()
         earlier = {n: signal.signal(n, self._remember) for n in numbers if can_listen}
         try:
-            # What a library prints is no result, and a closed pipe must not end the run.
-            with network.waits_ended_afterwards(), redirect_stdout(sys.stderr):
-                yield
+            yield
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
@@ -75,7 +84,7 @@ class StopRequest:
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
-        """Ask all ranks to stop, because this one's data has failed."""
+        """Ask all ranks to stop, because this one's data, or a callback, has failed."""
         self._failure = error
         self._signals.append(_FAILED)
 
@@ -107,3 +116,37 @@ class StopRequest:
             raise KeyboardInterrupt
         self._signals.append(number)
         network.stop_waiting()
+
+
+def check_step(run: RunState, loss: float, skipped: bool, precision: str) -> None:
+    """Count a skipped update, and raise if the run has diverged."""
+    step = run.step + 1
+    if not math.isfinite(loss):
+        raise RunError(f"the loss is {loss} at step {step}. {_INTACT} {_fix(precision)}")
+    run.skipped_in_a_row = run.skipped_in_a_row + 1 if skipped else 0
+    if not skipped:
+        return
+    run.skipped_steps += 1
+    logger.warning(
+        "step %d made no update: its %s gradients overflowed (%d skipped so far).",
+        *(step, precision, run.skipped_steps),
+    )
+    if run.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+        raise RunError(
+            f"{precision} overflow has skipped {run.skipped_in_a_row} updates in a row. "
+            f"{_INTACT} {_fix(precision)}"
+        )
+
+
+def check_run(run: RunState, precision: str) -> None:
+    if not run.updates:
+        raise RunError(
+            f"{precision} overflow skipped all {run.step} updates, so the model learned nothing "
+            f"and was not saved. {_fix(precision)}"
+        )
+
+
+def _fix(precision: str) -> str:
+    if precision != "fp16":
+        return "Lower --learning_rate, or add --warmup_steps."
+    return "Use --precision bf16 or fp32, a lower initial_scale_power, or a lower --learning_rate."

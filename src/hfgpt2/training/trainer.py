@@ -1,8 +1,8 @@
-"""Trainer, fed by our data order and computing our task's loss."""
+"""Trainer, taking one step: our batches, our task's loss, and any kind of engine."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -14,19 +14,19 @@ from torch import Tensor, nn
 from transformers import (
     DefaultFlowCallback,
     PrinterCallback,
-    ProgressCallback,
     TrainingArguments,
     set_seed,
 )
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from hfgpt2.compat.trainer_hooks import TrainerWithHooks
-from hfgpt2.data.order.blocks import MicroBatch
+from hfgpt2.data.order.blocks import Examples, MicroBatch
 from hfgpt2.data.order.steps import Step
 from hfgpt2.errors import UserError
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.tasks.base import Task
-from hfgpt2.training.engine.ledger import Ledger
+from hfgpt2.training.engine.feed import ReadyStep
 from hfgpt2.training.engine.optimizers import own_optimizer
 from hfgpt2.training.engine.replay import Accumulator
 from hfgpt2.training.engine.step import Stepper
@@ -37,9 +37,10 @@ logger = logging.getLogger(__name__)
 
 
 class TaskTrainer(TrainerWithHooks):
+    """`loop.RunTrainer` adds what comes between the steps, and needs no `check_stop` or `save`."""
+
     control: Any
     model_wrapped: nn.Module
-    ledger: Ledger
     accumulator: Accumulator | None = None  # takes the place of Trainer's own backward passes
 
     def __init__(
@@ -51,15 +52,13 @@ class TaskTrainer(TrainerWithHooks):
         stepper: Stepper,
         ranks: Ranks,
         settings: Settings,
-        check_stop: Callable[[], None],
-        save: Callable[[], None],
-        until_failure: Callable[[Any], Iterator[Any]] = iter,
+        check_stop: Callable[[], None] = lambda: None,
+        save: Callable[[], None] = lambda: None,
         **trainer_arguments: Any,
     ) -> None:
         super().__init__(**trainer_arguments)
         self.task, self.run, self.stepper, self.ranks = task, run, stepper, ranks
-        self._steps, self._json_adam = steps, settings.json_adam
-        self._until_failure = until_failure
+        self.settings, self._steps, self._has_updated = settings, steps, False
         self._check_stop, self._save_run = check_stop, save
         if stepper.wrapper:
             self.model_wrapped = stepper.wrapper
@@ -68,7 +67,7 @@ class TaskTrainer(TrainerWithHooks):
         self.model_accepts_loss_kwargs = True
         # A pass uses each weight once, so the cache would only hold a 16-bit copy of the model.
         self.accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
-        for replaced in (DefaultFlowCallback, PrinterCallback, ProgressCallback):
+        for replaced in (DefaultFlowCallback, PrinterCallback, DEFAULT_PROGRESS_CALLBACK):
             self.remove_callback(replaced)
         self.optimizer_cls_and_kwargs = (
             own_optimizer(settings, self.args) or self._stock_optimizer()
@@ -79,10 +78,10 @@ class TaskTrainer(TrainerWithHooks):
             kind, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
         except ImportError as error:
             raise UserError(f"--optim {self.args.optim.value}: {error}") from None
-        return torch.optim.Adam if self._json_adam == "adam" else kind, options
+        return torch.optim.Adam if self.settings.json_adam == "adam" else kind, options
 
     def get_decay_parameter_names(self, model: torch.nn.Module) -> list[str]:
-        if self._json_adam:  # DeepSpeed's optimizers spare no biases or norms
+        if self.settings.json_adam:  # DeepSpeed's optimizers spare no biases or norms
             return [name for name, _ in model.named_parameters()]
         return super().get_decay_parameter_names(model)
 
@@ -91,23 +90,33 @@ class TaskTrainer(TrainerWithHooks):
 
     def get_batch_samples(self, *_: Any) -> tuple[list[MicroBatch], Tensor]:
         """Trainer only counts the tokens and operations of these."""
-        self._ready, targets = self.ledger.next_step()
+        self._step_began = time.perf_counter()
+        self._ready, targets = self.next_step()
         batches = self._ready.step.batches
         if self.ranks.stage:
             return [{"input_ids": torch.empty(0)} for _ in batches], targets
         return batches, targets
 
+    def next_step(self) -> tuple[ReadyStep, Tensor]:
+        """With the count of the global batch's targets."""
+        self._check_stop()
+        step = next(self._steps)
+        targets = max(1.0, self.ranks.sum(step.targets)[0] / self.ranks.stages)
+        ready = ReadyStep(step, step.batches, sum(map(self.task.tokens, step.batches)))
+        return ready, torch.tensor(targets, device=self.ranks.device)
+
     def training_step(
         self, model: nn.Module, inputs: MicroBatch, num_items_in_batch: Tensor
     ) -> Tensor:
         """The call for a step's last micro-batch takes them all: a pipeline needs them at once, and
-        the first fp16 step may need them again. The loss goes to the ledger."""
+        the first fp16 step may need them again. `step_outcome` has the loss."""
         if self.accelerator.sync_gradients:
             if self.state.global_step == 0 and self.stepper.may_search_scale():
                 self._search_scale(model, num_items_in_batch)
             else:
                 self._backward_passes(model, num_items_in_batch)
             self.stepper.update()
+            self._has_updated = True
         return self._no_loss
 
     def _search_scale(self, model: nn.Module, targets: Tensor) -> None:
@@ -132,7 +141,7 @@ class TaskTrainer(TrainerWithHooks):
         if self.accumulator:
             self._accumulate(self.accumulator, targets, scale)
         elif self.ranks.stages > 1:
-            self._before_update()
+            self.before_update()
             batches = send_to_device(batches, self.ranks.device, non_blocking=True)
             self.model.take_step(model, batches, partial(self._share, targets=targets))
         else:
@@ -151,21 +160,20 @@ class TaskTrainer(TrainerWithHooks):
         for batch in self._ready.batches:
             sums.add(batch)
         self._step_loss = sums.loss
-        if not self.ledger.last:
+        if not self._has_updated:
             sums.release()  # the first update makes the optimizer's state, and needs the room
-        self._before_update()
+        self.before_update()
         self.stepper.take_gradients(self, sums.weights, sums.gradients, sums.flat)
 
-    def _before_update(self) -> None:
-        self.ledger.before_update()
-        self.learning_rate = float(self.optimizer.param_groups[0]["lr"])
+    def before_update(self) -> None:
+        """The step's forward passes are queued, and its weights are not yet touched."""
 
     def compute_loss(
         self, model: nn.Module, inputs: MicroBatch, num_items_in_batch: Tensor
     ) -> Tensor:
         share = self._share(model, inputs, num_items_in_batch)
         if self.accelerator.sync_gradients:
-            self._before_update()  # DeepSpeed updates within the last backward pass
+            self.before_update()  # DeepSpeed updates within the last backward pass
         return self.stepper.scaled(share)
 
     def _share(self, model: nn.Module, batch: MicroBatch, targets: Tensor) -> Tensor:
@@ -180,7 +188,7 @@ class TaskTrainer(TrainerWithHooks):
     def step_outcome(self) -> tuple[int, Tensor, float, dict[str, int] | None]:
         """Of the step that has just been queued: this rank's tokens and share of the loss, the
         seconds so far, and the place in the data after it."""
-        seconds = time.perf_counter() - self.ledger.began
+        seconds = time.perf_counter() - self._step_began
         return self._ready.tokens, self._step_loss, seconds, self._ready.step.position
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
@@ -203,7 +211,15 @@ class TaskTrainer(TrainerWithHooks):
         )
         return metrics
 
-    def score(self, data: Any) -> dict[str, float]:
+    def score(self, data: Examples) -> dict[str, float]:
+        return self._score(data, self._check_stop)
+
+    def _score(
+        self,
+        data: Examples,
+        between_batches: Callable[[], None],
+        until_failure: Callable[[Iterable[MicroBatch]], Iterable[MicroBatch]] = iter,
+    ) -> dict[str, float]:
         if self.accumulator:
             self.accumulator.release()
         return evaluate_blocks(
@@ -213,8 +229,8 @@ class TaskTrainer(TrainerWithHooks):
             self.args.per_device_eval_batch_size,
             self.ranks,
             show_progress=not self.args.disable_tqdm,
-            between_batches=self._check_stop,
-            until_failure=self._until_failure,
+            between_batches=between_batches,
+            until_failure=until_failure,
         )
 
     def save_checkpoint(self) -> None:
@@ -224,13 +240,10 @@ class TaskTrainer(TrainerWithHooks):
         """Trainer's own averages count from this process's start, not from the run's."""
         run = self.run
         if "loss" in logs:
-            assert self.ledger.last is not None
             logs.update(
                 loss=run.since_log.mean_loss,
                 tokens_per_second=run.since_log.tokens_per_second,
                 train_seconds=run.whole_run.seconds,
-                peak_memory_bytes=self.ledger.last.notes.peak_memory_bytes,
-                grad_norm=self.ledger.last.grad_norm,
             )
             if run.skipped_steps:
                 logs["skipped_steps"] = run.skipped_steps
@@ -238,16 +251,6 @@ class TaskTrainer(TrainerWithHooks):
         elif "train_loss" in logs:
             logs.update(self.training_results())
         super().log(logs, start_time)
-
-    def log_late(self, learning_rate: float, epoch: float) -> None:
-        """The last booked step's line, under its own number."""
-        state = self.state
-        present = state.global_step, state.epoch
-        state.global_step, state.epoch = self.run.step, epoch
-        try:
-            self.log({"loss": 0.0, "learning_rate": learning_rate})
-        finally:
-            state.global_step, state.epoch = present
 
     def training_results(self) -> dict[str, float]:
         totals = self.run.whole_run

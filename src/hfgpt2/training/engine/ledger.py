@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.training.engine.feed import Feed, ReadyStep
@@ -70,7 +69,7 @@ class Ledger:
 
     def next_step(self) -> tuple[ReadyStep, Tensor]:
         """With the count of the global batch's targets."""
-        self.began = time.perf_counter()
+        self._began = time.perf_counter()
         try:
             self._check_stop()
         except Interrupted:
@@ -126,7 +125,7 @@ class Ledger:
             is_slow=is_shared and self._seconds > SLOW_STEP_SECONDS,
         )
         self._report = Report(figures, notes, self._ranks)
-        self.open = Entry(self._report, self.began, position, learning_rate, not self.is_prompt)
+        self.open = Entry(self._report, self._began, position, learning_rate, not self.is_prompt)
         if self.is_prompt:
             self.settle()
 
@@ -136,23 +135,3 @@ class Ledger:
             began, self._settled_at = max(entry.began, self._settled_at), time.perf_counter()
             self._seconds = self._settled_at - began
             self._book(entry, self.last, self._seconds)
-
-    def close(self) -> None:
-        if hasattr(self, "feed"):
-            self.feed.close()
-
-
-class Settling(TrainerCallback):
-    """The last callback: it sees all that is due after a step."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
-        if not (entry := self._ledger.open):
-            return
-        entry.is_logged, control.should_log = control.should_log, False
-        if control.should_evaluate or control.should_save or control.should_training_stop:
-            self._ledger.settle()

@@ -11,7 +11,7 @@ from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings import hardware
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.sources.precedence import show
-from hfgpt2.storage.record import VERSION
+from hfgpt2.storage.record import VERSION, RunRecord
 from hfgpt2.tasks.base import Inputs
 from hfgpt2.training.resume.identity import validation_mark
 from hfgpt2.training.resume.start import Start
@@ -32,8 +32,8 @@ def new_record(
     kernels: KernelChoice,
     ranks: Ranks,
     step_limit: int | None,
-) -> dict[str, Any]:
-    values = settings.by_flag() | {"block_size": inputs.corpus.block_size}
+) -> RunRecord:
+    values: dict[str, Any] = settings.by_flag() | {"block_size": inputs.corpus.block_size}
     schedule = settings.json_schedule
     return {
         "version": VERSION,
@@ -59,8 +59,8 @@ def new_record(
     }
 
 
-def announce(settings: Settings, record: dict[str, Any], kernels: KernelChoice, size: int) -> None:
-    values = record["settings"] | {"lr_scheduler_type": record["schedule"]}
+def announce(settings: Settings, record: RunRecord, kernels: KernelChoice, size: int) -> None:
+    values: dict[str, Any] = record["settings"] | {"lr_scheduler_type": record["schedule"]}
     values["model_name_or_path"] = values["model_name_or_path"] or record["base_model"] or "(new)"
     origins = record["origins"] | ({"lr_scheduler_type": "JSON"} if settings.json_schedule else {})
     logger.info("Settings:")

@@ -12,6 +12,7 @@ from hfgpt2.parallel.nodes import send_folder
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.storage import manifest
+from hfgpt2.storage.record import RunRecord
 from hfgpt2.training.inputs import asked_split, step_limit
 from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.identity import changes, identity, validation_mark
@@ -32,7 +33,7 @@ def agreed_start(
     corpus: Corpus,
     ranks: Ranks,
     fetch_checkpoint: Callable[[], Path | None],
-    remote_record: Callable[[], dict[str, Any]] = dict,
+    remote_record: Callable[[], RunRecord] = RunRecord,
 ) -> Start:
     """Each writer judges its own folder. The run goes on from the newest checkpoint of any."""
     if ranks.world_size > 1:  # On one node too: srun and mpirun can give each task its own flags.

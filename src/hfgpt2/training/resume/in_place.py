@@ -8,12 +8,11 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
 from hfgpt2.storage import atomic
-from hfgpt2.storage.record import read_record
+from hfgpt2.storage.record import RunRecord, read_record
 from hfgpt2.training.resume.identity import model_digest
 
 NAME = ".in_place.json"
@@ -31,7 +30,7 @@ def noting_result(folder: Path) -> Iterator[None]:
     atomic.write_json(folder / NAME, {"version": _VERSION, "result": model_digest(folder)})
 
 
-def starts_from_own_result(folder: Path, model: ModelSettings, record: dict[str, Any]) -> bool:
+def starts_from_own_result(folder: Path, model: ModelSettings, record: RunRecord) -> bool:
     if not (record and _is_in_place(folder, model.base_model, model.config_name)):
         return False
     if (folder / NAME).exists():
@@ -39,7 +38,7 @@ def starts_from_own_result(folder: Path, model: ModelSettings, record: dict[str,
     return record["status"] == "finished" and _was_in_place(folder, record)  # the first release's
 
 
-def _was_in_place(folder: Path, record: dict[str, Any]) -> bool:
+def _was_in_place(folder: Path, record: RunRecord) -> bool:
     config_name = record.get("settings", {}).get("config_name")
     return _is_in_place(folder, record.get("base_model"), config_name)
 

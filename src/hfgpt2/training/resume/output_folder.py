@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from hfgpt2.errors import NO_ROOM, UserError
 from hfgpt2.storage import atomic, manifest
+from hfgpt2.storage.record import RunRecord
 from hfgpt2.training import clock
 from hfgpt2.training.resume import in_place, run_state
 
@@ -121,7 +121,7 @@ def clear_earlier_run(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def own_files(folder: Path, earlier_record: dict[str, Any]) -> list[str]:
+def own_files(folder: Path, earlier_record: RunRecord) -> list[str]:
     """What earlier runs wrote here, and the model card unless the user has their own README."""
     card = [] if (folder / CARD).exists() else [CARD]
     return sorted({*earlier_record.get("files", []), *card})

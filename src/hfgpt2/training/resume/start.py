@@ -12,7 +12,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.storage import manifest
-from hfgpt2.storage.record import read_record
+from hfgpt2.storage.record import RunRecord, read_record
 from hfgpt2.storage.stored import ADAPTER_CONFIG, StoredModel
 from hfgpt2.training.batching import Split
 from hfgpt2.training.clock import noted_seconds
@@ -35,7 +35,7 @@ class Start:
     identity: dict[str, Any]
     split: Split
     # The record of the run that is continued or finished; empty for a new run.
-    record: dict[str, Any] = field(default_factory=dict)
+    record: RunRecord = field(default_factory=RunRecord)
     state: RunState = field(default_factory=RunState)
     checkpoint: Path | None = None
     finished: bool = False
@@ -49,7 +49,7 @@ def choose_start(
     corpus: Corpus,
     world_size: int,
     fetch_checkpoint: Callable[[], Path | None],
-    remote_record: Callable[[], dict[str, Any]] = dict,
+    remote_record: Callable[[], RunRecord] = RunRecord,
 ) -> Start:
     """`remote_record` is the record of the checkpoint that would be fetched; empty if none."""
     return _Chooser(settings, corpus, world_size, fetch_checkpoint, remote_record).choose()
@@ -62,7 +62,7 @@ class _Chooser:
         corpus: Corpus,
         world_size: int,
         fetch_checkpoint: Callable[[], Path | None],
-        remote_record: Callable[[], dict[str, Any]],
+        remote_record: Callable[[], RunRecord],
     ) -> None:
         self.fetch_checkpoint, self.remote_record = fetch_checkpoint, remote_record
         self.settings, self.corpus, self.folder = settings, corpus, settings.output_dir
@@ -109,7 +109,7 @@ class _Chooser:
             return Start(self.identity, self.asked, state=state, damaged=frozenset(self.damaged))
         return self._starting_over(record)
 
-    def _is_model_whole(self, record: dict[str, Any]) -> bool:
+    def _is_model_whole(self, record: RunRecord) -> bool:
         """The model card is the user's to delete."""
         names = set(record.get("files", [])) - {output_folder.CARD}
         missing = sorted(name for name in names if not (self.folder / name).exists())
@@ -147,14 +147,14 @@ class _Chooser:
             return new_run
         return self._continuing(fetched)
 
-    def _starting_over(self, record: dict[str, Any]) -> Start:
+    def _starting_over(self, record: RunRecord) -> Start:
         has_weights = any(self.folder.glob("*model*.safetensors"))
         has_weights |= bool(output_folder.own_checkpoints(self.folder))
         if record and has_weights and (changed := self._changes(record)):
             return self._replacing("a run", changed)
         return self._new_run()
 
-    def _finished(self, record: dict[str, Any]) -> Start:
+    def _finished(self, record: RunRecord) -> Start:
         was, now = record["global_batch"], self.asked.global_batch
         micro_batch = record["settings"]["per_device_train_batch_size"]
         # With no steps left to fit into memory, another micro-batch means another experiment.
@@ -176,10 +176,10 @@ class _Chooser:
             logger.warning("the results below are not for this --test_file: see `hfgpt2 predict`.")
         return Start(self.identity, self.asked, record, finished=True)
 
-    def _is_other_validation(self, record: dict[str, Any]) -> bool:
+    def _is_other_validation(self, record: RunRecord) -> bool:
         return validation_mark(self.corpus) not in (None, record["validation"])
 
-    def _from_named(self, checkpoint: Path, record: dict[str, Any]) -> Start:
+    def _from_named(self, checkpoint: Path, record: RunRecord) -> Start:
         flag = f"--resume_from_checkpoint {checkpoint}"
         if not checkpoint.is_dir():
             raise UserError(f"{flag}: no such folder. Leave the flag out to take the newest.")
@@ -245,11 +245,11 @@ class _Chooser:
             )
         return Start(self.new_identity, self.asked, replaces_run=True)
 
-    def _differences(self, record: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    def _differences(self, record: RunRecord, current: dict[str, Any]) -> list[str]:
         stored = record["identity"]
         return changes(stored, with_data_of(stored, current, self.corpus))
 
-    def _changes(self, record: dict[str, Any]) -> list[str]:
+    def _changes(self, record: RunRecord) -> list[str]:
         changed = self._differences(record, self.identity)
         was, now = record["global_batch"], self.asked.global_batch
         # Another micro-batch or rank count is made up for. Another accumulation is meant.
@@ -262,14 +262,14 @@ class _Chooser:
                 changed.append(f"the run was {before} steps long, now {limit}")
         return changed
 
-    def _is_other_batch(self, record: dict[str, Any]) -> bool:
+    def _is_other_batch(self, record: RunRecord) -> bool:
         """Not if only the ranks differ, however --auto_fit now splits each one's share."""
         was, asked = record["settings"], self.asked
         share = was["per_device_train_batch_size"] * was["gradient_accumulation_steps"]
         is_other_share = asked.micro_batch * asked.accumulation != share
         return is_other_share and asked.global_batch != record["global_batch"]
 
-    def _is_longer(self, record: dict[str, Any]) -> bool:
+    def _is_longer(self, record: RunRecord) -> bool:
         limit = self._limit(record) or math.inf
         budget = self.settings.run.budget_seconds or math.inf
         grew = limit > (record["step_limit"] or math.inf) or budget > (
@@ -277,5 +277,5 @@ class _Chooser:
         )
         return grew and limit > record["steps"]
 
-    def _limit(self, record: dict[str, Any]) -> int | None:
+    def _limit(self, record: RunRecord) -> int | None:
         return step_limit(self.settings, self.corpus, Split(record["global_batch"], 1, 1))
