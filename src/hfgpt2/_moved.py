@@ -46,6 +46,7 @@ MODULES = {
     "models.saving": "models.weights.saving",
     "models.weight_files": "models.weights.files",
     "models.weight_fitting": "models.weights.fitting",
+    "parallel.tensor_slices": "models.tensor_slices",
     "publishing.stored": "storage.stored",
     "settings.doctor": "settings.commands.doctor",
     "settings.evaluation": "settings.commands.evaluation",
@@ -84,6 +85,10 @@ MODULES = {
 }
 # A name that has left its module. If that module is in the table above, give its new name.
 NAMES = {
+    "models.fast.block:_compiled": "models.fast.block:compiled_once",
+    "models.fast.layers:pack_for_good": "models.fast.layers:prepack_for_inference",
+    "parallel.partition:stage_costs": "models.stages:stage_costs",
+    "parallel.partition:stage_layers": "models.stages:stage_layers",
     "errors:OUT_OF_MEMORY": "compat.error_messages:OUT_OF_MEMORY",
     "models.classifiers:fit_for_rows": "tasks.classification.examples:fit_for_rows",
     "models.classifiers:require_same_form": "tasks.classification.examples:require_same_form",

@@ -13,6 +13,7 @@ from tests.support.kernels import (
     attend,
     documents_of,
     find_kernel,
+    output_and_gradients,
     projections,
     stock_attention,
     threads,
@@ -52,6 +53,26 @@ def test_outputs_and_gradients_match_stock(monkeypatch, device, name, dtype, cas
     kernel = find_kernel(monkeypatch, name, device, dtype, head_size)
     qkv = projections(layout, heads, head_size, dtype, device)
     compare(kernel, qkv, layout, window, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("device", "name"), EVERY_KERNEL)
+@pytest.mark.parametrize(
+    ("layout", "heads", "shared", "window"), [([[199]], 15, 3, None), (PACKED, 4, 1, 64)]
+)
+def test_heads_that_share_keys_and_values(monkeypatch, device, name, layout, heads, shared, window):
+    dtype = torch.float16 if device == "cuda" else torch.float32
+    kernel = find_kernel(monkeypatch, name, device, dtype, 16)
+    q, k, v = projections(layout, heads, 16, dtype, device).unbind(2)
+    inputs = {"q": q, "k": k[:, :, :shared], "v": v[:, :, :shared]}
+
+    def stock(q, k, v):
+        k, v = (each.repeat_interleave(heads // shared, 2) for each in (k, v))
+        return stock_attention(q, k, v, visible(layout, window), 0.3)
+
+    documents, options = documents_of(layout, q.device), Options(0.3, window)
+    actual = output_and_gradients(lambda *qkv: kernel(*qkv, documents, options), **inputs)
+    expected = output_and_gradients(stock, **{n: x.cpu().double() for n, x in inputs.items()})
+    assert_agree(actual, expected, TOLERANCE[dtype])
 
 
 @pytest.mark.slow

@@ -3,10 +3,10 @@ import itertools
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import GPT2Config, LlamaConfig
+from transformers import BloomConfig, GPT2Config
 
 from hfgpt2.errors import UserError
-from hfgpt2.parallel.partition import stage_costs, stage_layers
+from hfgpt2.models.stages import stage_costs, stage_layers
 
 
 def test_the_head_counts():
@@ -25,7 +25,7 @@ def test_no_split_has_a_faster_slowest_stage(blocks, stages, vocabulary):
 
 
 @pytest.mark.parametrize(
-    ("config", "message"), [(GPT2Config(n_layer=2), "at most 3"), (LlamaConfig(), "zero3")]
+    ("config", "message"), [(GPT2Config(n_layer=2), "at most 3"), (BloomConfig(), "zero3")]
 )
 def test_refusals(config, message):
     with pytest.raises(UserError, match=message):

@@ -7,14 +7,14 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from transformers import BertConfig, LlamaConfig, MegatronBertConfig, T5Config
+from transformers import BertConfig, BloomConfig, LlamaConfig, MegatronBertConfig, T5Config
 
 from hfgpt2.errors import UserError
 from hfgpt2.models.serving import find_served, load_served, serving_ranks
-from hfgpt2.parallel.tensor_slices import check_splittable
+from hfgpt2.models.tensor_slices import check_splittable
 from hfgpt2.settings.commands.serving import ServingSettings
 from hfgpt2.settings.model import ModelSettings
-from tests.support import launch, tiny
+from tests.support import families, launch, tiny
 
 CAUSAL, LABELS, SEQ2SEQ = (
     f"AutoModelFor{name}" for name in ("CausalLM", "SequenceClassification", "Seq2SeqLM")
@@ -26,11 +26,18 @@ T5 = {"d_model": 32, "d_kv": 6, "d_ff": 65, "num_layers": 2, "num_heads": 4}
 T5 |= {"vocab_size": tiny.VOCAB, "decoder_start_token_id": 0}
 
 
+def wide(name):
+    """Grouped heads, enough for four slices."""
+    is_grouped = families.LISTED[name][1].get("num_key_value_heads", 1) > 1
+    return {"num_attention_heads": 8, "num_key_value_heads": 4} if is_grouped else {}
+
+
 def cases():
     return {
         "gpt2": (CAUSAL, tiny.gpt2(n_head=4, n_embd=64).config),
         "gpt2-labels": (LABELS, tiny.gpt2(n_head=4, pad_token_id=0).config),
         "gpt-neo": (CAUSAL, tiny.gpt_neo(num_heads=4).config),
+        **{name: (CAUSAL, families.build(name, **wide(name)).config) for name in families.LISTED},
         "t5": (SEQ2SEQ, T5Config(**T5)),
         "t5-gated": (SEQ2SEQ, T5Config(**T5, feed_forward_proj="gated-gelu")),
         "bert": (LABELS, BertConfig(**BERT)),
@@ -104,7 +111,11 @@ def test_outputs_equal_the_whole_models_on_a_share_of_the_weights(saved, ranks, 
     if env and torch.cuda.device_count() < 2:
         pytest.skip("needs two cards")
     done = launch.run(ranks=ranks, env=env, before=partial(compare_in_rank, saved, slices)).ok()
-    assert json.loads(done.stdout) == pytest.approx(dict.fromkeys(cases(), 1 / slices), abs=0.02)
+    shares = json.loads(done.stdout)
+    for name in ("gemma3", "bigcode"):  # every rank keeps their one head of keys and values
+        assert 1 / slices < shares.pop(name) < 1 / slices + 0.1
+    assert shares == pytest.approx(dict.fromkeys(shares, 1 / slices), abs=0.02)
+    assert len(shares) == len(cases()) - 2
 
 
 def test_heads_that_do_not_divide_are_refused():
@@ -113,11 +124,15 @@ def test_heads_that_do_not_divide_are_refused():
 
 
 def test_a_model_with_no_known_layout_is_refused():
-    with pytest.raises(UserError, match="a llama cannot be split"):
-        check_splittable(LlamaConfig(), 2)
+    with pytest.raises(UserError, match="a bloom cannot be split"):
+        check_splittable(BloomConfig(), 2)
+    with pytest.raises(UserError, match="3 heads of keys and values do not divide"):
+        check_splittable(
+            LlamaConfig(hidden_size=96, num_attention_heads=6, num_key_value_heads=3), 2
+        )
     with pytest.raises(UserError, match="a gpt2 with cross-attention cannot be split"):
         check_splittable(tiny.gpt2(add_cross_attention=True).config, 2)
-    check_splittable(LlamaConfig(), 1)
+    check_splittable(BloomConfig(), 1)
 
 
 def test_a_launch_of_another_size_is_refused():

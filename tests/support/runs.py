@@ -7,6 +7,7 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.core_model_loading import revert_weight_conversion
 
 from hfgpt2.storage.shards import ShardReader
 from tests.support import launch
@@ -85,7 +86,8 @@ def plain_loop(model_dir, text_file, *, blocks=None, smoothing=0.0, decay_all=Fa
             group["lr"] = RATE * (1 - step / STEPS)
         optimizer.step()
         optimizer.zero_grad()
-    return Trajectory(losses, norms, {name: p.detach() for name, p in model.named_parameters()})
+    final = {name: p.detach() for name, p in model.named_parameters()}
+    return Trajectory(losses, norms, revert_weight_conversion(model, final))  # as it would save
 
 
 def assert_follows(actual, expected, initial_weights):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support import launch, runs, tiny
+from tests.support import families, launch, runs, tiny
 
 EVALUATED = ("--do_eval", "--eval_steps", 3, "--max_eval_samples", 4)
 
@@ -58,3 +58,16 @@ def test_a_beaten_best_goes_unless_it_was_due_anyway(model_dir, text_file, tmp_p
         "checkpoint-6",
         "checkpoint-10",
     }
+
+
+def test_a_head_with_another_name_in_files_resumes_and_is_kept(tokenizer, text_file, tmp_path):
+    model, whole, resumed = (tmp_path / name for name in ("model", "whole", "resumed"))
+    families.build("neox").save_pretrained(model)
+    tokenizer.save_pretrained(model)
+    more = (*EVALUATED, "--load_best_model_at_end", "--greater_is_better", "--save_total_limit", 0)
+    launch.run(*runs.flags(model, text_file, whole, *more)).ok()
+    assert runs.weights(whole).keys() == runs.weights(model).keys()
+    assert runs.same_weights(whole, whole / "checkpoint-3")
+    shutil.copytree(whole / "checkpoint-3", resumed / "checkpoint-3")
+    assert "Resuming" in launch.run(*runs.flags(model, text_file, resumed, *more)).ok().stderr
+    assert runs.same_weights(whole / "checkpoint-10", resumed / "checkpoint-10")

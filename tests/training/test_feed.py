@@ -9,7 +9,7 @@ from hfgpt2.data.order.steps import IndexedData, Step
 from hfgpt2.data.store.tokens import Tokens
 from hfgpt2.kernels.documents import Borders, Documents
 from hfgpt2.models.fast.apply import optimize
-from hfgpt2.models.fast.forward import BORDERS
+from hfgpt2.models.fast.forward import BORDERS, TARGETS
 from hfgpt2.training.engine.feed import BatchFormat, Feed
 from tests.support import tiny
 from tests.support.agreement import assert_agree
@@ -41,6 +41,19 @@ def test_padding_and_borders_change_neither_loss_nor_gradients(model, layout, is
     padded = BatchFormat((ROWS, LENGTH), with_borders=True).apply(batch)
     assert padded["input_ids"].shape == (ROWS, LENGTH) and (BORDERS in padded) == isolated
     assert_agree(outcome(padded), outcome(batch), 1e-4)
+
+
+@given(st.sets(st.integers(0, ROWS * LENGTH - 1), min_size=1))
+def test_targets_come_in_few_counts_and_each_is_there_once(learned):
+    labels = torch.full((ROWS * LENGTH,), -100).index_fill(0, torch.tensor([*learned]), 1)
+    batch = {"input_ids": labels.clamp(min=0), "labels": labels}
+    batch = {name: values.view(ROWS, LENGTH) for name, values in batch.items()}
+    batch = BatchFormat((ROWS, LENGTH), with_borders=True).apply(batch)
+    before_target = sorted(at - 1 for at in learned if at % LENGTH)
+    assert (TARGETS in batch) == (0 < len(before_target) <= 63)
+    if TARGETS in batch:
+        assert len(batch[TARGETS]) % 9 == 0
+        assert [at for at in batch[TARGETS].tolist() if at != ROWS * LENGTH - 1] == before_target
 
 
 @given(BLOCKS)

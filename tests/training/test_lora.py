@@ -1,7 +1,7 @@
 """LoRA runs of the real command, against a plain loop on the stock model with stock peft."""
 
 import shutil
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -15,12 +15,13 @@ from transformers import (
 )
 
 from hfgpt2.commands import export
-from tests.support import launch, runs, tasks, tiny
+from tests.support import families, launch, runs, tasks, tiny
 from tests.support.adapters import peft
 from tests.support.adapters import weights as adapter
 from tests.support.hub import LoopbackHub
 
 LORA = ("--lora_rank", 3, "--train_sampling_strategy", "sequential")
+SELECTIVE = ("--checkpointing", "selective")
 RATE, CLIP = 1e-2, 0.1
 
 
@@ -111,14 +112,23 @@ def test_follows_a_plain_loop(model_dir, text_file, tmp_path, engine, ranks, che
     assert_follows_plain_loop(tmp_path, model_dir, text_file)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "make", [tiny.gpt_neo, lambda: tiny.gpt2(n_embd=256)], ids=["gpt_neo", "own_matmul"]
+    "make",
+    [
+        pytest.param(tiny.gpt_neo, id="gpt_neo", marks=pytest.mark.slow),
+        pytest.param(partial(tiny.gpt2, n_embd=256), id="own_matmul", marks=pytest.mark.slow),
+        *(
+            pytest.param(
+                partial(families.build, name), id=name, marks=[pytest.mark.slow] * (name != "qwen3")
+            )
+            for name in families.LISTED
+        ),
+    ],
 )
 def test_other_models_follow_a_plain_loop(make, tokenizer, text_file, tmp_path):
     make().save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
-    train(tmp_path / "model", text_file, tmp_path / "out", "zero2")
+    train(tmp_path / "model", text_file, tmp_path / "out", "zero2", 1, *SELECTIVE)
     assert_follows_plain_loop(tmp_path / "out", tmp_path / "model", text_file)
 
 

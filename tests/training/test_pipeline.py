@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support import faults, launch, runs, tiny
+from tests.support import families, faults, launch, runs, tiny
 
 IN_ORDER = ("--train_sampling_strategy", "sequential")
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -61,6 +61,8 @@ def test_follows_a_plain_loop(model_dir, text_file, tmp_path, stages, replicas, 
             tiny.gpt2, n_layer=5, scale_attn_by_inverse_layer_idx=True, tie_word_embeddings=False
         ),
         slow(tiny.gpt_neo),
+        partial(families.build, "gemma3"),
+        *(slow(partial(families.build, name)) for name in ("llama", "qwen2", "neox", "bigcode")),
     ],
 )
 def test_other_models_with_a_zero2_json_and_a_short_last_batch(

@@ -111,11 +111,11 @@ def llama():
     return LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **shape, **tiny.IDS))
 
 
-@pytest.mark.parametrize(("build", "is_stock"), [(tiny.gpt_neo, False), (llama, True)])
-def test_other_architectures(tokenizer, text_file, tmp_path, build, is_stock):
+@pytest.mark.parametrize("build", [tiny.gpt_neo, llama])
+def test_other_architectures(tokenizer, text_file, tmp_path, build):
     model, out = tmp_path / "model", tmp_path / "out"
     build().save_pretrained(model)
     tokenizer.save_pretrained(model)
     done = train(model, text_file, out, "zero3", 2)
     runs.assert_follows_plain_loop(out, model, text_file)
-    assert ("runs on Transformers' own code" in done.stderr) == is_stock
+    assert "chunked loss" in done.stderr and "goes without" not in done.stderr

@@ -24,9 +24,9 @@ from hfgpt2.inference.figures import Sums, sums_by_item
 from hfgpt2.inference.scoring import prepare_scoring, score_windows
 from hfgpt2.models.configs import require_causal
 from hfgpt2.models.serving import find_served, load_served, serving_ranks
+from hfgpt2.models.tensor_slices import check_launch, check_splittable
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
-from hfgpt2.parallel.tensor_slices import check_launch, check_splittable
 from hfgpt2.reports.scores import ScoreReport
 from hfgpt2.settings.commands.evaluation import AnswerSettings, EvaluationSettings, wants_answers
 from hfgpt2.settings.commands.generation import ChatSettings, DecodingSettings, SamplingSettings

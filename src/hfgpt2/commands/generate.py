@@ -17,8 +17,8 @@ from hfgpt2.inference.generation import load_generator, writing_class
 from hfgpt2.inference.prompts import is_typed, read_prompts
 from hfgpt2.inference.rounds import Rounds, usual_round_size
 from hfgpt2.models.serving import Served, find_served, serving_ranks
+from hfgpt2.models.tensor_slices import check_launch, check_splittable
 from hfgpt2.parallel.launcher import place
-from hfgpt2.parallel.tensor_slices import check_launch, check_splittable
 from hfgpt2.settings.commands.generation import (
     ChatSettings,
     DecodingSettings,

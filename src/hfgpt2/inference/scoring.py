@@ -1,7 +1,9 @@
 """Score windows of tokens with a causal model: each once, in order, whatever the batch or ranks."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -15,11 +17,12 @@ from hfgpt2.data.order.windows import Window
 from hfgpt2.kernels.loss import head_scores
 from hfgpt2.kernels.matmul import without_gradients
 from hfgpt2.kernels.native.pages import recycle_pages
+from hfgpt2.models.families import FAMILIES, has_own_blocks
 from hfgpt2.models.fast.apply import apply_kernels
 from hfgpt2.models.fast.check import check_against_stock
-from hfgpt2.models.fast.choice import KernelChoice, choose_kernels, has_fast_path
+from hfgpt2.models.fast.choice import CannotIsolate, KernelChoice, choose_kernels, has_fast_path
 from hfgpt2.models.fast.forward import final_hidden
-from hfgpt2.models.fast.layers import pack_for_good
+from hfgpt2.models.fast.layers import prepack_for_inference
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.kernels import KernelSettings
 
@@ -37,19 +40,23 @@ def prepare_scoring(model: Any, settings: KernelSettings, ranks: Ranks) -> Kerne
     if kernels.fused_kernels and ranks.device.type == "cpu":
         recycle_pages()
     apply_kernels(model, kernels)
-    if kernels.matmul == "onednn":
-        pack_for_good(model.transformer.h)
+    if kernels.matmul == "onednn" and has_fast_path(model.config):
+        prepack_for_inference(FAMILIES[model.config.model_type].blocks_of(model))
     return kernels
 
 
 def checked_kernels(model: Any, settings: KernelSettings, ranks: Ranks) -> KernelChoice:
     config, where = model.config, {"device": ranks.device, "dtype": model.dtype}
-    packs = has_fast_path(config)
-    kernels = ranks.on_first(
-        lambda: choose_kernels(
-            config, settings, fused_loss=True, planned_tokens=None, isolated=packs, **where
-        )
-    )
+    choose = partial(choose_kernels, config, settings, planned_tokens=None, **where)
+
+    def packing_if_possible() -> KernelChoice:
+        # Stock attention would need a mask of the whole batch's length squared.
+        if has_fast_path(config) and (has_own_blocks(config) or settings.attention != "eager"):
+            with suppress(CannotIsolate):
+                return choose(fused_loss=True, isolated=True)
+        return choose(fused_loss=False)
+
+    kernels = ranks.on_first(packing_if_possible)
     kernels = replace(kernels, matmul=without_gradients(kernels.matmul))
     check_against_stock(config, kernels, **where)
     return kernels
@@ -113,7 +120,7 @@ def _score_packed(
     shape = (len(windows), -1) if len(set(lengths)) == 1 else (1, -1)
     positions, is_scored = (each.view(shape).to(model.device) for each in (positions, is_scored))
     scored = final_hidden(model, kernels, ids.view(shape), positions, wanted=is_scored)[0]
-    return head_scores(scored, model.lm_head.weight, targets, kernels.matmul)
+    return head_scores(scored, model.get_output_embeddings().weight, targets, kernels.matmul)
 
 
 def _score_padded(

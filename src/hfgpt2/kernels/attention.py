@@ -1,4 +1,7 @@
-"""One front for every causal attention kernel. Tensors are [rows, length, heads, head size]."""
+"""One front for every causal attention kernel. Tensors are [rows, length, heads, head size].
+
+Keys and values may have fewer heads than the queries. Neighbouring query heads then share one.
+"""
 
 import importlib
 import math
@@ -34,6 +37,17 @@ class Options:
 Kernel = Callable[[Tensor, Tensor, Tensor, Layout, Options], Tensor]
 
 
+def _repeating(kernel: Kernel) -> Kernel:
+    """For a kernel that needs a head of keys and values for each head of queries."""
+
+    def grouped(q: Tensor, k: Tensor, v: Tensor, documents: Layout, options: Options) -> Tensor:
+        if (group := q.shape[2] // k.shape[2]) > 1:
+            k, v = (x[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (k, v))
+        return kernel(q, k, v, documents, options)
+
+    return grouped
+
+
 def _flat(attend_tokens: Callable[..., Tensor]) -> Kernel:
     """Lift a function of [tokens, heads, head size] and the documents' lengths to rows."""
 
@@ -60,6 +74,7 @@ def _each_document(attend_rows: Callable[[Tensor, Tensor, Tensor, Options], Tens
     return kernel
 
 
+@_repeating
 @_each_document
 def _eager(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     positions = range(q.shape[2])
@@ -83,9 +98,11 @@ def _sdpa_by_document(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tens
         dropout_p=options.dropout,
         is_causal=visible is None,
         scale=options.scale,
+        enable_gqa=k.shape[1] < q.shape[1],
     )
 
 
+@_repeating  # a GPU's sdpa has grouped heads only in its flash kernels and its quadratic one
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, documents: Layout, options: Options) -> Tensor:
     """On a GPU, documents and windows take one call, with a mask."""
     has_kernel = q.is_cuda and q.dtype.itemsize <= 4 and q.shape[3] % 8 == 0
@@ -152,7 +169,7 @@ KERNELS: dict[str, Kernel] = {
     "flash_attn": _flash_attn,
     "torch_flash": _torch_flash,
     "native": _flat(native.attention),
-    "tiled": _flat(tiled_attention),
+    "tiled": _repeating(_flat(tiled_attention)),
     "sdpa": _sdpa,
     "eager": _eager,
 }

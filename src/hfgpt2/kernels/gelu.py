@@ -14,7 +14,7 @@ _CUBIC = 0.044715 * _LINEAR
 _CACHED_ELEMENTS_PER_THREAD = 2**16
 
 
-def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def cached_pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching slices, small enough to stay in the cache from one operation to the next."""
     size = _CACHED_ELEMENTS_PER_THREAD * torch.get_num_threads()
     return zip(*(tensor.reshape(-1).split(size) for tensor in tensors), strict=True)
@@ -30,7 +30,7 @@ class _SigmoidGelu(torch.autograd.Function):
         ctx.save_for_backward(values)
         result = values.new_empty(values.shape)
         linear = torch.tensor(_LINEAR, dtype=torch.float32)
-        for piece, out in _pieces(values, result):
+        for piece, out in cached_pieces(values, result):
             x = piece.float()
             torch.mul(_odd_cubic(x, linear, _CUBIC).sigmoid_(), x, out=out)
         return result
@@ -41,7 +41,7 @@ class _SigmoidGelu(torch.autograd.Function):
         (values,) = ctx.saved_tensors
         result = values.new_empty(values.shape)
         linear = torch.tensor(_LINEAR, dtype=torch.float32)
-        for piece, incoming, out in _pieces(values, grad, result):
+        for piece, incoming, out in cached_pieces(values, grad, result):
             x = piece.float()
             gate = _odd_cubic(x, linear, _CUBIC).sigmoid_()
             slope = _odd_cubic(x, linear, 3 * _CUBIC)

@@ -1,10 +1,14 @@
 """Selective checkpointing: a layer's input is made again in the backward pass instead of kept."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from hfgpt2.compat import saved_tensors
 
 
 def forgetting(
@@ -31,3 +35,24 @@ def forgetting(
             return remake().to(dtype).as_strided(*packed)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def remakeable(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`function(*inputs)`, marked so that a layer which is given it need not keep it."""
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    if torch.compiler.is_compiling():
+        return checkpoint(function, *inputs, use_reentrant=False)
+    result = function(*inputs)
+    # Under full checkpointing, a recipe would keep the inputs that are meant to be dropped.
+    if not saved_tensors.are_intercepted() and any(each.requires_grad for each in inputs):
+        vars(result)["recipe"] = partial(function, *inputs), result._version
+    return result
+
+
+def recipe_of(tensor: Tensor) -> Callable[[], Tensor] | None:
+    """What `remakeable` noted, unless the tensor has been changed since."""
+    if torch.compiler.is_compiling():
+        return None
+    remake, version = vars(tensor).get("recipe", (None, None))
+    return remake if remake and version == tensor._version else None

@@ -48,8 +48,8 @@ def _fit_layer_lists(config: PreTrainedConfig, values: dict[str, object], given:
     if key not in given or not isinstance(count, int):
         return
     for name, pattern in values.items():
-        is_per_layer = "layer" in name and isinstance(pattern, list) and len(pattern) == before
-        if is_per_layer and name not in given:
+        is_open = "layer" in name and name not in given
+        if is_open and isinstance(pattern, list) and len(pattern) == before:
             values[name] = list(islice(cycle(pattern), max(count, 0)))
 
 

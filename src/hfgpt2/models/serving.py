@@ -16,6 +16,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.models.adapters import stored_vocabulary
 from hfgpt2.models.configs import stored_config
 from hfgpt2.models.sources import Source
+from hfgpt2.models.tensor_slices import check_launch, check_splittable, slicing
 from hfgpt2.models.tokenizers import load_tokenizer, warn_of_foreign_tokenizer
 from hfgpt2.models.weights.files import held, unwrapped
 from hfgpt2.models.weights.fitting import by_model_names, fitted
@@ -23,7 +24,6 @@ from hfgpt2.models.weights.loading import empty_model, fill, weight_stream, weig
 from hfgpt2.parallel import cores
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks, joined
-from hfgpt2.parallel.tensor_slices import check_launch, check_splittable, slicing
 from hfgpt2.settings import hardware
 from hfgpt2.settings.commands.serving import ServingSettings
 from hfgpt2.settings.model import ModelSettings

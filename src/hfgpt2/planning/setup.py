@@ -8,7 +8,7 @@ from typing import Any
 
 from hfgpt2.data.corpus import DEFAULT_BLOCK_SIZE
 from hfgpt2.models.heads import Head
-from hfgpt2.parallel.partition import stage_layers
+from hfgpt2.models.stages import stage_layers
 from hfgpt2.planning.cluster import Cluster
 from hfgpt2.planning.shape import Shape, Size, count, shape_of
 from hfgpt2.settings.optimizers import state_bytes
@@ -255,6 +255,7 @@ def _partition(shape: Shape, stages: int, length: int) -> tuple[int, ...]:
         hidden_size=shape.width,
         intermediate_size=shape.inner,
         num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
         vocab_size=shape.vocabulary,
     )
     return tuple(stage_layers(sizes, stages, length))

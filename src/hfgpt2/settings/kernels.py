@@ -19,7 +19,9 @@ class KernelSettings:
     checkpointing: Checkpointing = flag(
         "off", "selective keeps matmul outputs and recomputes the rest; full recomputes each block"
     )
-    fused_kernels: bool = flag(True, "chunked loss, fused GELU and optimizer, fast dropout, matmul")
+    fused_kernels: bool = flag(
+        True, "chunked loss, fused layers and optimizer, fast dropout, matmul"
+    )
     torch_compile: bool | None = flag(None, "compile; by default, only where the run gains by it")
     cuda_graphs: bool | None = flag(
         None, "replay micro-batches as a CUDA graph; by default, only where the run gains by it"

@@ -9,10 +9,11 @@
 
 enum { QUERIES = 64, QUERY_VECTORS = QUERIES / LANES, KEYS = 96 };
 
-// Matrices are [tokens, heads * head_size], but log_totals is [tokens, heads].
+// Matrices are [tokens, heads * head_size], but log_totals is [tokens, heads]. Each `group` of
+// neighbouring heads shares one head of key and value, and has a gradient for it of its own.
 typedef struct {
     Matrix query, key, value, output, log_totals, d_output, d_query, d_key, d_value;
-    long *borders, documents, longest, heads, head_size, window, seed;
+    long *borders, documents, longest, heads, group, head_size, window, seed;
     double scale, dropout;
 } Problem;
 
@@ -108,8 +109,8 @@ static void score(const Problem *p, Matrix keys, long key, long count, Matrix qu
 static void forward_head(const Problem *p, long start, long length, long head, float *scratch) {
     long size = p->head_size, column = head * size;
     Matrix keys = take(&scratch, length, size), values = take(&scratch, length, size);
-    copy(length, size, from(p->key, start, column), 1, keys);
-    copy(length, size, from(p->value, start, column), 1, values);
+    copy(length, size, from(p->key, start, head / p->group * size), 1, keys);
+    copy(length, size, from(p->value, start, head / p->group * size), 1, values);
     for (long query = 0; query < length; query += QUERIES) {
         long count = smaller(QUERIES, length - query), token = start + query;
         long first = first_key(p, query), seen = query + count - first;
@@ -158,8 +159,8 @@ static void backward_head(const Problem *p, long start, long length, long head, 
     Matrix keys = take(&scratch, length, size), values = take(&scratch, length, size);
     Matrix d_keys = take(&scratch, length, width), d_values = take(&scratch, length, width);
     Matrix scores = take(&scratch, KEYS, QUERIES), d_scores = take(&scratch, KEYS, QUERIES);
-    copy(length, size, from(p->key, start, column), 1, keys);
-    copy(length, size, from(p->value, start, column), 1, values);
+    copy(length, size, from(p->key, start, head / p->group * size), 1, keys);
+    copy(length, size, from(p->value, start, head / p->group * size), 1, values);
     for (long query = 0; query < length; query += QUERIES) {
         long count = smaller(QUERIES, length - query), token = start + query;
         float *rest = scratch;

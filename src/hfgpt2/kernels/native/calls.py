@@ -16,7 +16,7 @@ from hfgpt2.kernels.native import library
 from hfgpt2.kernels.native.library import Matrix
 
 _MATRICES = "query key value output log_totals d_output d_query d_key d_value".split()  # noqa: SIM905
-_COUNTS = "documents longest heads head_size window seed".split()  # noqa: SIM905
+_COUNTS = "documents longest heads group head_size window seed".split()  # noqa: SIM905
 
 
 def _floats(*shape: int) -> Tensor:
@@ -76,6 +76,8 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = [_floats(*grad.shape) for _ in "qkv"]
         _run(ctx.settings, [*ctx.saved_tensors, grad], grads)
+        if (group := ctx.settings["group"]) > 1:
+            grads[1:] = (each.unflatten(1, (-1, group)).sum(2) for each in grads[1:])
         return *grads, None
 
 
@@ -92,7 +94,9 @@ def attention(
 ) -> Tensor:
     """Attention within consecutive documents of these lengths, on [tokens, heads, head size]."""
     tokens, heads, head_size = query.shape
-    if not query.shape == key.shape == value.shape or sum(lengths) != tokens or min(lengths) < 1:
+    group = heads // key.shape[1]
+    is_grouped = query.shape == (len(key), group * key.shape[1], key.shape[2])
+    if not is_grouped or key.shape != value.shape or sum(lengths) != tokens or min(lengths) < 1:
         raise ValueError(f"documents of {lengths} do not fit {query.shape} and {key.shape}")
     if window is not None and window < 1:
         raise ValueError(f"a window of {window} holds no key")
@@ -101,6 +105,7 @@ def attention(
         "documents": len(lengths),
         "longest": max(lengths),
         "heads": heads,
+        "group": group,
         "head_size": head_size,
         "window": window or tokens,
         "seed": draw_seed() if dropout else 0,

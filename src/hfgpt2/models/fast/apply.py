@@ -5,21 +5,18 @@ from dataclasses import replace
 from typing import Any, get_args
 
 import torch
-import transformers
-from transformers import PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
 from hfgpt2.compat import block_checkpointing
 from hfgpt2.errors import UserError
 from hfgpt2.models.fast import forward as fast_forward
 from hfgpt2.models.fast import layers as fast_layers
-from hfgpt2.models.fast.choice import KernelChoice, choose_kernels, has_fast_path, stock_choice
+from hfgpt2.models.fast.choice import KernelChoice, choose_kernels, stock_choice
 from hfgpt2.settings.kernels import Attention, Checkpointing, KernelSettings
 
 __all__ = ["KernelChoice", "apply_kernels", "choose_kernels", "optimize"]
 
 logger = logging.getLogger(__name__)
-
-_CLASS_NAMES = {"gpt2": "GPT2LMHeadModel", "gpt_neo": "GPTNeoForCausalLM"}
 
 
 def optimize(
@@ -31,16 +28,17 @@ def optimize(
     fused_loss: bool = False,
     torch_compile: bool = False,
 ) -> PreTrainedModel:
-    """Speed up a GPT-2 or GPT-Neo language model in place, and return it.
+    """Speed up a causal language model in place, and return it.
 
     Its class, weights and config stay stock. Calls that the fast path does not cover, such as
-    cached generation or left padding, run Transformers' own code, and so does any other model.
+    cached generation or left padding, run Transformers' own code. So does any part that an
+    architecture computes in a way of its own, with a note.
 
     Args:
         attention: "flash" takes the best kernel for the device and precision of each call.
             "flash_attn", "sdpa" and "eager" insist on one.
         checkpointing: "selective" recomputes norms and activations; "full", whole blocks.
-        fused_kernels: fused GELU, fast dropout and the fastest matmul library.
+        fused_kernels: fused activations and norms, fast dropout and the fastest matmul library.
         fused_loss: given labels, compute the loss in chunks and return no logits.
         torch_compile: compile the blocks and the loss for training, which pays on long GPU runs.
     """
@@ -62,7 +60,9 @@ def optimize(
         fused_loss=fused_loss,
         planned_tokens=None,
     )
-    apply_kernels(model, replace(choice, attention="flash") if attention == "flash" else choice)
+    if attention == "flash" and not (choice.stock or "attention" in choice.stock_parts):
+        choice = replace(choice, attention="flash")
+    apply_kernels(model, choice)
     return model
 
 
@@ -74,6 +74,8 @@ def apply_kernels(model: PreTrainedModel, choice: KernelChoice) -> None:
             _set_stock_attention(model, choice.attention)
         fast_layers.install(model, choice)
     elif _has_stock_forward(model):
+        if "attention" in choice.stock_parts:
+            _set_stock_attention(model, choice.attention)
         fast_forward.install(model, choice)
     else:
         raise UserError(
@@ -96,10 +98,10 @@ def _require_one_of(name: str, value: str, allowed: Any) -> None:
 
 
 def _has_stock_forward(model: PreTrainedModel) -> bool:
-    if not has_fast_path(model.config):
+    kind = type(model.config)
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return False
-    stock_class = getattr(transformers, _CLASS_NAMES[model.config.model_type])
-    return type(model).forward is stock_class.forward
+    return type(model).forward is MODEL_FOR_CAUSAL_LM_MAPPING[kind].forward
 
 
 def _set_stock_attention(model: PreTrainedModel, name: str) -> None:

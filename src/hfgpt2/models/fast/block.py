@@ -42,8 +42,10 @@ def run_block(block: Any, hidden: Tensor, this: Pass) -> Tensor:
         documents = this.documents.for_card(hidden.shape[1])
         if documents.borders is not None:
             mark_varying_length(documents.borders)
-        return _compiled(_whole_block)(block, hidden, this._replace(documents=documents), options)
-    before, after = map(_compiled, _HALVES) if this.compiled else _HALVES
+        return compiled_once(_whole_block)(
+            block, hidden, this._replace(documents=documents), options
+        )
+    before, after = map(compiled_once, _HALVES) if this.compiled else _HALVES
     recompute = this.recompute_norms, this.recompute_activations
     attended = _attend(block, before(block, hidden, this.recompute_norms), this, options)
     if this.wanted is not None:
@@ -163,7 +165,7 @@ _HALVES: tuple[Callable[..., Any], ...] = (_before_attention, _after_attention)
 
 
 @cache
-def _compiled(part: Callable[..., Any]) -> Callable[..., Any]:
+def compiled_once(part: Callable[..., Any]) -> Callable[..., Any]:
     """All blocks share one compiled copy. It draws PyTorch's own dropout masks, not the compiler's,
     so that it can be compared with the plain path at the run's dropout rate."""
     return torch.compile(part, options={"fallback_random": True})

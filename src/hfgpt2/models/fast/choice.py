@@ -4,30 +4,40 @@ import importlib.util
 import logging
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from transformers import PreTrainedConfig
 
 from hfgpt2.errors import UserError
+from hfgpt2.kernels import trial
 from hfgpt2.kernels.attention import KERNELS, best_kernel, obstacle
 from hfgpt2.kernels.matmul import Library, can_run, fastest_library
 from hfgpt2.kernels.native import library as native_library
+from hfgpt2.models import families
 from hfgpt2.models.heads import Head, head_of
 from hfgpt2.settings.kernels import Checkpointing, KernelSettings
 
 logger = logging.getLogger(__name__)
 
-# The config's names for them, attention first.
-DROPOUT_RATES = {
-    "gpt2": ("attn_pdrop", "resid_pdrop", "embd_pdrop"),
-    "gpt_neo": ("attention_dropout", "resid_dropout", "embed_dropout"),
-}
+Part = Literal["attention", "layers", "loss"]
+DROPOUT_RATES = {kind: family.dropout_rates for kind, family in families.FAMILIES.items()}
+_PART_NAMES = {"attention": "our attention", "layers": "fused layers", "loss": "the chunked loss"}
 # Compiling spares about this much memory traffic for each element of a block's input.
 _BYTES_SAVED_BY_COMPILING = 120
 COMPILING_SECONDS = 25
 # Narrower models spend too little time in matrix products to repay comparing the libraries.
 _WIDTH_THAT_REPAYS_COMPARING = 256
+
+
+class CannotIsolate(UserError):
+    @classmethod
+    def of(cls, name: str) -> "CannotIsolate":
+        return cls(
+            f"--packing isolated: {name} would let the documents or rows that share a block see "
+            f"each other. Leave the flag out, or use a model of these: {families.TITLES}."
+        )
 
 
 @dataclass(frozen=True)
@@ -44,13 +54,17 @@ class KernelChoice:
     isolated: bool = False
     head_size: int = 0
     graphed: bool | None = None  # micro-batches are replayed as a CUDA graph; None until tried
+    stock_parts: tuple[Part, ...] = ()  # what this architecture computes in a way of its own
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stock_parts", tuple(self.stock_parts))  # JSON gives a list
 
     def describe(self) -> str:
         parts = {
             "stock model": self.stock,
-            f"{self.attention} attention": True,
+            f"{'stock ' * ('attention' in self.stock_parts)}{self.attention} attention": True,
             f"{self.checkpointing} checkpointing": self.checkpointing != "off",
-            "fused GELU and dropout": self.fused_kernels,
+            "fused layers": self.fused_kernels and "layers" not in self.stock_parts,
             "chunked loss" if self.fused_loss else "stock loss": True,
             f"{self.matmul} matmul": self.matmul != "torch",
             "compiled": self.compiled,
@@ -69,14 +83,18 @@ class KernelChoice:
 
 
 def has_fast_path(config: PreTrainedConfig) -> bool:
-    is_causal = head_of(config) == Head.CAUSAL and getattr(config, "is_causal", True)
-    return config.model_type in ("gpt2", "gpt_neo") and is_causal
+    """Whether it is a causal model of a listed family. Others may take parts of the fast path."""
+    return _is_causal(config) and families.family_of(config) is not None
+
+
+def _is_causal(config: PreTrainedConfig) -> bool:
+    sees_ahead = getattr(config, "use_bidirectional_attention", False)
+    return head_of(config) == Head.CAUSAL and getattr(config, "is_causal", True) and not sees_ahead
 
 
 def has_plain_attention(config: PreTrainedConfig) -> bool:
     """With no dropout and no windows."""
-    has_windows = "local" in getattr(config, "attention_layers", ())
-    return not (has_windows or getattr(config, DROPOUT_RATES[config.model_type][0]))
+    return not (families.has_windows(config) or families.attention_dropout(config))
 
 
 def choose_kernels(
@@ -93,12 +111,13 @@ def choose_kernels(
     device = torch.device(device)
     if head_of(config) != Head.CAUSAL:
         return _layer_choice(config, settings, device, dtype)
-    if not has_fast_path(config):
+    if not _is_causal(config):
         return stock_choice(config.model_type, settings, isolated=isolated)
     if (
         settings.attention in ("sdpa", "eager")
         and settings.checkpointing != "selective"
         and not (settings.fused_kernels or settings.torch_compile)
+        and (families.has_own_blocks(config) or not isolated)
     ):
         attention = settings.attention
         if attention == "sdpa" and config.model_type == "gpt_neo":
@@ -106,25 +125,70 @@ def choose_kernels(
             attention = "eager"
         return KernelChoice(attention, settings.checkpointing, stock=True, isolated=isolated)
 
-    head_size = config.hidden_size // config.num_attention_heads
-    compiled = _should_compile(config, settings, device, planned_tokens)
-    compare_libraries = not compiled and _compares_libraries(config, settings, device)
-    plain = not isolated and has_plain_attention(config)
     choice = KernelChoice(
-        attention=_attention_kernel(settings.attention, device, dtype, head_size, plain),
+        attention="eager" if settings.attention == "eager" else "sdpa",
         checkpointing=settings.checkpointing,
         fused_kernels=settings.fused_kernels,
         fused_loss=fused_loss and settings.fused_kernels,
-        matmul=fastest_library(dtype) if compare_libraries else "torch",
-        compiled=compiled,
         isolated=isolated,
-        head_size=head_size,
     )
+    if not families.has_own_blocks(config):
+        choice = _allowed_parts(config, settings, choice)
+        if choice.stock:
+            return choice
+    has_our_attention = "attention" not in choice.stock_parts
+    if has_our_attention and has_fast_path(config):
+        choice = replace(choice, compiled=_should_compile(config, settings, device, planned_tokens))
+    elif settings.torch_compile:
+        logger.warning("--torch_compile has no effect: it serves only %s.", families.TITLES)
+    compare_libraries = not choice.compiled and _compares_libraries(config, settings, device)
+    if compare_libraries:
+        choice = replace(choice, matmul=fastest_library(dtype))
+    if not has_our_attention:
+        return choice
+    head_size, plain = families.head_size(config), not isolated and has_plain_attention(config)
+    kernel = _attention_kernel(settings.attention, device, dtype, head_size, plain)
+    choice = replace(choice, attention=kernel, head_size=head_size)
     wants_c = choice.attention == "tiled" or (compare_libraries and dtype == torch.float32)
     if wants_c and (reason := native_library.obstacle()):
         logger.warning("Using somewhat slower kernels written in PyTorch: %s.", reason)
     if settings.attention == "flash" and device.type == "cuda":
         _note_slower_gpu_attention(choice, device, dtype)
+    return choice
+
+
+def _allowed_parts(
+    config: PreTrainedConfig, settings: KernelSettings, wanted: KernelChoice
+) -> KernelChoice:
+    """Without the parts that would change this architecture's loss or gradients."""
+    from hfgpt2.models.fast.probe import Probe  # it applies choices, so it imports this module
+
+    kind, allowed = config.model_type, []
+    if settings.attention == "eager":
+        wanted = replace(wanted, stock_parts=("attention",))
+
+    def find() -> None:
+        probe = Probe(config)
+        objections = probe.objections(wanted)
+        left = {*wanted.stock_parts, *objections}
+        has_fused_loss = wanted.fused_loss and "loss" not in left
+        choice = replace(wanted, stock_parts=tuple(sorted(left)), fused_loss=has_fused_loss)
+        allowed.append((choice, objections, wanted.isolated and probe.leaks(choice)))
+
+    with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+        if reason := trial.objection(find):
+            return stock_choice(kind, settings, isolated=wanted.isolated, reason=reason)
+    choice, objections, leaks = allowed[0]
+    if leaks:
+        raise CannotIsolate.of(kind)
+    if "attention" in objections and settings.attention == "flash_attn":
+        reason = objections["attention"]
+        raise UserError(f"--attention flash_attn: not with {kind}, as {reason}. Leave it out.")
+    for part, reason in objections.items():
+        logger.warning("%s goes without %s: %s.", kind, _PART_NAMES[part], reason)
+    if "layers" in objections and choice.checkpointing == "selective":
+        logger.warning("Selective checkpointing is off too; --checkpointing full saves memory.")
+        return replace(choice, checkpointing="off")
     return choice
 
 
@@ -155,14 +219,25 @@ def _layer_choice(
     )
 
 
-def stock_choice(name: str, settings: KernelSettings, *, isolated: bool = False) -> KernelChoice:
+def stock_choice(
+    name: str,
+    settings: KernelSettings,
+    *,
+    isolated: bool = False,
+    reason: str = "it is no stock causal language model",
+) -> KernelChoice:
     """The choice for a model that has no fast path."""
-    limit = f"works only with causal GPT-2 and GPT-Neo language models, and this is {name}"
     if isolated:
-        raise UserError(f"--packing isolated: {limit}. Leave the flag out.")
+        raise CannotIsolate.of(name)
     if settings.attention == "flash_attn":
-        raise UserError(f"--attention flash_attn: {limit}. Use --attention sdpa.")
-    logger.warning("The fast path %s, so it runs on Transformers' own code, uncompiled.", limit)
+        raise UserError(
+            f"--attention flash_attn: not with {name}, as {reason}. Use --attention sdpa."
+        )
+    logger.warning(
+        "No fast path: this is %s, and %s. It runs on Transformers' own code, uncompiled.",
+        name,
+        reason,
+    )
     if settings.checkpointing == "selective":
         logger.warning("Selective checkpointing is off too; --checkpointing full saves memory.")
     return KernelChoice(

@@ -2,27 +2,37 @@
 
 import inspect
 import logging
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPastAndCrossAttentions,
+    CausalLMOutputWithCrossAttentions,
+)
+from transformers.utils import ModelOutput
 
 from hfgpt2.compat import block_checkpointing
 from hfgpt2.kernels.attention import best_kernel, obstacle
 from hfgpt2.kernels.documents import Borders, Documents, Layout
 from hfgpt2.kernels.loss import IGNORED, head_loss, next_tokens
 from hfgpt2.kernels.precision import matmul_dtype
+from hfgpt2.models.families import has_own_blocks
+from hfgpt2.models.fast import general, layers
 from hfgpt2.models.fast.block import Pass, drop, run_block
 from hfgpt2.models.fast.choice import KernelChoice, has_plain_attention
-from hfgpt2.models.fast.layers import is_ours, override, use_library
+from hfgpt2.models.fast.layers import is_ours, override
 
 logger = logging.getLogger(__name__)
 
 # Transformers' name for the cumulative lengths of packed documents.
 BORDERS = "cu_seq_lens_q"
+# Flat indices that hold every position whose next token is a target. Others may fill them up.
+TARGETS = "target_positions"
 _UNDERSTOOD = {
     "input_ids",
     "labels",
@@ -32,7 +42,13 @@ _UNDERSTOOD = {
     "num_items_in_batch",
     "use_cache",
     "return_dict",
+    TARGETS,
 }
+# Transformers' own trunks deal with these, whatever their attention.
+_LEFT_TO_THE_TRUNK = {"output_router_logits", "output_hidden_states"}
+_IN_STOCK_CALL = ContextVar("in_stock_call", default=False)
+# The head skips positions that have no target, where that spares it this share of its work.
+LEAST_SKIPPED = 1 / 8
 
 
 @dataclass
@@ -43,27 +59,49 @@ class FastOutput(CausalLMOutputWithCrossAttentions):
 
 
 def install(model: Any, choice: KernelChoice) -> None:
-    """Replace `forward` on these instances alone: classes, weights and config stay as they are."""
+    """Replace `forward` on these instances alone: classes and weights stay as they are.
 
+    The trunk gets one too, since trl and others call it directly and apply the head themselves.
+    """
+    trunk, head = model.base_model, model.get_output_embeddings()
+    _intercept(model, partial(_run_model, choice=choice), is_trunk=False)
+    if "attention" not in choice.stock_parts:
+        _intercept(trunk, partial(_run_trunk, choice=choice), is_trunk=True)
+    if has_own_blocks(model.config):
+        for block in trunk.h:
+            override(block, _block_forward)
+            layers.use_library(block, choice.matmul)
+    else:
+        if "attention" not in choice.stock_parts:
+            general.install(model)
+        layers.install(trunk, choice)
+    if choice.fused_loss and type(head) is nn.Linear:
+        override(head, _head_forward)
+
+
+def _intercept(
+    module: nn.Module, run: Callable[[Any, dict[str, Any]], object], is_trunk: bool
+) -> None:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_trunk and _IN_STOCK_CALL.get():
+            return type(self).forward(self, *args, **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs
         given = {name: value for name, value in given.items() if value is not None}
-        if reason := _stock_only(self, given):
-            if self.training and torch.is_grad_enabled():
-                _note_once(f"This call takes the slower stock path, because {reason}.")
+        if not (reason := _stock_only(self, given, is_trunk)):
+            return run(self, given)
+        if self.training and torch.is_grad_enabled():
+            _note_once(f"This call takes the slower stock path, because {reason}.")
+        token = _IN_STOCK_CALL.set(True)
+        try:
             return type(self).forward(self, *args, **kwargs)
-        return _run_model(self, choice, given)
+        finally:
+            _IN_STOCK_CALL.reset(token)
 
     # Trainer and generate read the signature to learn which inputs the model takes.
-    signature = inspect.signature(type(model).forward)
+    signature = inspect.signature(type(module).forward)
     names = list(signature.parameters)[1:]
     forward.__signature__ = signature  # type: ignore[attr-defined]
-    override(model, forward)
-    for block in model.transformer.h:
-        override(block, _block_forward)
-        use_library(block, choice.matmul)
-    if choice.fused_loss and type(model.lm_head) is nn.Linear:
-        override(model.lm_head, _head_forward)
+    override(module, forward)
 
 
 def _block_forward(self: Any, *args: Any, fast_pass: Pass | None = None, **kwargs: Any) -> Any:
@@ -84,14 +122,17 @@ def _note_once(message: str) -> None:
     logger.warning(message)
 
 
-def _stock_only(model: Any, given: dict[str, Any]) -> str | None:
+def _stock_only(model: Any, given: dict[str, Any], is_trunk: bool = False) -> str | None:
     """Why this call needs the stock forward pass, or None if it does not."""
+    config, is_ours_throughout = model.config, has_own_blocks(model.config)
+    understood = _UNDERSTOOD
+    if is_trunk and not is_ours_throughout:
+        understood = _UNDERSTOOD | _LEFT_TO_THE_TRUNK
     for name, value in given.items():
         switched_off = isinstance(value, int) and not value
-        if name not in _UNDERSTOOD and not switched_off:
+        if name not in understood and not switched_off:
             return f"it passes {name}"
-    config = model.config
-    if config.output_hidden_states or config.output_attentions:
+    if (config.output_hidden_states and is_ours_throughout) or config.output_attentions:
         return "the config asks for hidden states or attentions"
     if not given.get("return_dict", config.return_dict):
         return "it asks for a tuple"
@@ -104,6 +145,8 @@ def _stock_only(model: Any, given: dict[str, Any]) -> str | None:
     may_decode = not (model.training or "labels" in given or "position_ids" in given)
     if given.get("use_cache", config.use_cache and may_decode):
         return "it asks for a key-value cache"
+    if is_trunk and model.training and mask is not None and mask.shape == input_ids.shape:
+        labels = torch.full_like(input_ids, IGNORED)  # its caller has them, and scores no padding
     if mask is not None and not _changes_nothing(mask, input_ids, labels):
         return "its attention_mask hides more than right padding labelled -100"
     return None
@@ -131,14 +174,15 @@ def plan_pass(model: Any, choice: KernelChoice, hidden: Tensor, documents: Layou
         kernel = best_kernel(*where)
         _note_once(f"Using {kernel} attention instead of {choice.attention}: {reason}.")
     # Under ZeRO-3 a weight exists only during its own module's call.
-    sharded = hasattr(model.transformer.ln_f.weight, "ds_id")
+    trunk = model.base_model
+    sharded = hasattr(next(trunk.parameters(), None), "ds_id")
     if choice.compiled and sharded:
         _note_once("ZeRO-3's hooks would split the compiled blocks, so they are not compiled.")
     learning = model.training and torch.is_grad_enabled()
     selective = (
         learning
         and choice.checkpointing == "selective"
-        and not model.transformer.gradient_checkpointing
+        and not getattr(trunk, "gradient_checkpointing", False)
     )
     return Pass(
         documents=documents,
@@ -160,14 +204,14 @@ def final_hidden(
 ) -> Tensor:
     """What the head is given, for a model that `install` has been applied to. With a mask of the
     `wanted` positions, it gives those alone, as one row. `borders` saves finding the documents."""
-    trunk, length = model.transformer, input_ids.shape[1]
-    documents: Layout
-    if borders is not None and positions is not None:
-        documents = Borders(borders, length)
-    else:
-        documents = Documents.of(input_ids, positions)
-    if input_ids.is_cuda:
-        documents = documents.for_card(length)
+    trunk, length = model.base_model, input_ids.shape[1]
+    if not has_own_blocks(model.config):
+        inputs = {"input_ids": input_ids, "position_ids": positions}
+        if "attention" not in choice.stock_parts:
+            inputs[BORDERS] = borders
+        hidden = trunk(**inputs, use_cache=False, return_dict=True).last_hidden_state
+        return hidden if wanted is None else hidden[wanted][None]
+    documents = _documents(input_ids, positions, borders)
     if positions is None:
         positions = torch.arange(length, device=input_ids.device)[None]
     hidden = drop(trunk.drop, trunk.wte(input_ids) + trunk.wpe(positions), choice.fused_kernels)
@@ -180,29 +224,72 @@ def final_hidden(
     return trunk.ln_f(hidden)
 
 
-def _run_model(model: Any, choice: KernelChoice, given: dict[str, Any]) -> FastOutput:
+def _documents(input_ids: Tensor, positions: Tensor | None, borders: Tensor | None) -> Layout:
+    if borders is not None and positions is not None:
+        return Borders(borders, input_ids.shape[1])
+    documents = Documents.of(input_ids, positions)
+    return documents.for_card(input_ids.shape[1]) if input_ids.is_cuda else documents
+
+
+def _run_trunk(trunk: Any, given: dict[str, Any], choice: KernelChoice) -> ModelOutput:
+    ids, positions, borders = given["input_ids"], given.get("position_ids"), given.get(BORDERS)
+    if has_own_blocks(trunk.config):
+        hidden = final_hidden(trunk, choice, ids, positions, borders=borders)
+        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=hidden)
+    like_hidden = ids.new_empty(0, dtype=trunk.dtype)
+    fast_pass = plan_pass(trunk, choice, like_hidden, _documents(ids, positions, borders))
+    kept = {"input_ids", "position_ids", *_LEFT_TO_THE_TRUNK}
+    return general.run_trunk(trunk, {name: given[name] for name in kept & {*given}}, fast_pass)
+
+
+def _run_model(model: Any, given: dict[str, Any], choice: KernelChoice) -> ModelOutput:
+    head, labels = model.get_output_embeddings(), given.get("labels")
+    fuses_loss = labels is not None and choice.fused_loss and is_ours(head) and head.bias is None
+    if choice.fused_loss and labels is not None and not fuses_loss:
+        _note_once("The head is not the stock one that was optimized: its loss is not fused.")
+    if not (fuses_loss or has_own_blocks(model.config)):
+        # The model's own head and loss, with whatever they add.
+        dropped = {TARGETS, "attention_mask"} if "position_ids" in given else {TARGETS}
+        inputs = {name: value for name, value in given.items() if name not in dropped}
+        return type(model).forward(model, **inputs | {"use_cache": False})
     hidden = final_hidden(
         model, choice, given["input_ids"], given.get("position_ids"), borders=given.get(BORDERS)
     )
-    labels, count = given.get("labels"), given.get("num_items_in_batch")
     if labels is None:
-        return FastOutput(logits=model.lm_head(hidden))
-    targets = next_tokens(labels).to(hidden.device)
+        return FastOutput(logits=head(hidden))
+    targets, count = next_tokens(labels).to(hidden.device), given.get("num_items_in_batch")
     logits = predictions = None
-    if choice.fused_loss and is_ours(model.lm_head) and model.lm_head.bias is None:
-        total, predictions = model.lm_head(
-            hidden,
-            targets,
-            predict=not model.training,
-            library=choice.matmul,
-            compiled=choice.compiled and model.training,
-        )
+    if fuses_loss:
+        total, predictions = _fused_loss(model, choice, hidden, targets, given.get(TARGETS))
     else:
-        if choice.fused_loss:
-            _note_once("The head is not the stock one that was optimized: its loss is not fused.")
-        logits = model.lm_head(hidden)
+        logits = head(hidden)
         scores = logits.flatten(0, 1).float()
         total = nn.functional.cross_entropy(scores, targets.flatten(), reduction="sum")
     count = (targets != IGNORED).sum() if count is None else count
     loss = total / (count.clamp(min=1).to(total) if isinstance(count, Tensor) else max(count, 1))
     return FastOutput(loss=loss, logits=logits, predictions=predictions)
+
+
+def target_positions(targets: Tensor) -> Tensor | None:
+    """None where too few positions lack a target to repay leaving them out."""
+    positions = (targets.flatten() != IGNORED).nonzero()[:, 0]
+    return positions if 0 < len(positions) <= (1 - LEAST_SKIPPED) * targets.numel() else None
+
+
+def _fused_loss(
+    model: Any, choice: KernelChoice, hidden: Tensor, targets: Tensor, scored: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    head = partial(
+        model.get_output_embeddings(),
+        predict=not model.training,
+        library=choice.matmul,
+        compiled=choice.compiled and model.training,
+    )
+    if scored is None and targets.is_cpu:  # a card would have to be waited for
+        scored = target_positions(targets)
+    if scored is None or not len(scored):
+        return head(hidden, targets)
+    total, guesses = head(hidden.flatten(0, 1).index_select(0, scored), targets.flatten()[scored])
+    if guesses is None:
+        return total, None
+    return total, targets.new_zeros(targets.numel()).index_copy(0, scored, guesses).view_as(targets)

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hfgpt2.errors import UserError
+from hfgpt2.models.families import name_in_files
 from hfgpt2.models.heads import is_new_head
 from hfgpt2.models.sources import Source
 from hfgpt2.models.weights.files import Stored, StoredTensor
@@ -27,6 +28,7 @@ class Places:
             name: first.setdefault(slot, name)
             for name, slot in model.state_dict(keep_vars=True).items()
         }
+        self._names |= {name_in_files(name, model.config): to for name, to in self._names.items()}
 
     def of(self, stored_name: str) -> str | None:
         name = re.sub(r"(?<=LayerNorm\.)gamma$", "weight", stored_name)

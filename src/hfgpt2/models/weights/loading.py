@@ -25,6 +25,7 @@ from hfgpt2.compat.zero_shards import Sharder
 from hfgpt2.errors import UserError
 from hfgpt2.models.adapters import StoredAdapter
 from hfgpt2.models.configs import load_config, require_causal, stored_config
+from hfgpt2.models.families import family_of, name_in_files
 from hfgpt2.models.heads import model_class
 from hfgpt2.models.sources import Source, quiet
 from hfgpt2.models.tokenizers import load_tokenizer
@@ -123,7 +124,7 @@ def model_weights(source: Source, empty: PreTrainedModel, auto_class: Any = None
     config = empty.config
     is_stock = not (
         empty.is_remote_code()
-        or get_model_conversion_mapping(empty, add_legacy=False)
+        or (not family_of(config) and get_model_conversion_mapping(empty, add_legacy=False))
         or any(
             getattr(config, key, None) for key in ("quantization_config", "transformers_weights")
         )
@@ -154,6 +155,7 @@ def _untie_distinct_head(empty: PreTrainedModel, config: PreTrainedConfig, sourc
         return
     name = next(f"{name}.weight" for name, module in empty.named_modules() if module is head)
     stored, places = list_tensors(source, *_WEIGHT_FILES) or {}, Places(empty)
+    name = name if name in stored else name_in_files(name, config)
     tied = [stored[key] for key in stored if key != name and places.of(key) == places.of(name)]
     if name not in stored or not tied or torch.equal(stored[name].read(), tied[0].read()):
         return

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from hfgpt2.compat.error_messages import os_errors
 from hfgpt2.errors import UserError
 from hfgpt2.models.end_tokens import with_end_token
+from hfgpt2.models.families import name_in_files
 from hfgpt2.models.heads import head_of, set_head
 from hfgpt2.models.sources import quiet
 from hfgpt2.models.weights.files import unwrapped
@@ -37,7 +38,7 @@ def save_model(
     """
     folder = Path(folder)
     with atomic.scratch_folder(folder / "model") as staged, quiet():
-        shards.write_shards(staged, "model", _converted(tensors, dtype))
+        shards.write_shards(staged, "model", _converted(tensors, config, dtype))
         _write_config(staged, config, dtype, keep_architecture)
         if generation_config is not None:
             generation_config = with_end_token(generation_config, config, tokenizer)
@@ -50,13 +51,13 @@ def save_model(
 
 
 def _converted(
-    tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype
+    tensors: Iterable[tuple[str, torch.Tensor]], config: PreTrainedConfig, dtype: torch.dtype
 ) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in tensors:
         result = tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
         if dtype == torch.float16 and (result.isinf() & tensor.isfinite()).any():
             raise UserError(f"--dtype float16: {name} has values too large for it. Use bfloat16.")
-        yield unwrapped(name), result
+        yield name_in_files(unwrapped(name), config), result
 
 
 def _write_config(

@@ -1,5 +1,6 @@
 """Build each step's batches while the step before it runs."""
 
+import math
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -11,8 +12,8 @@ import torch.nn.functional as F
 from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.data.order.steps import Step
 from hfgpt2.kernels.documents import Documents
-from hfgpt2.kernels.loss import IGNORED
-from hfgpt2.models.fast.forward import BORDERS
+from hfgpt2.kernels.loss import IGNORED, next_tokens
+from hfgpt2.models.fast.forward import BORDERS, LEAST_SKIPPED, TARGETS, target_positions
 
 _STEPS_AHEAD = 2
 _LEAST_DOCUMENTS_IN_A_ROW = 4
@@ -32,7 +33,7 @@ class BatchFormat:
     """What the model needs of a micro-batch, beyond what the data gives."""
 
     shape: tuple[int, int] | None = None  # compiled code and graphs have one for all batches
-    with_borders: bool = False
+    with_borders: bool = False  # and with the positions of the targets, where they are few
     pinned: bool = False
 
     def apply(self, batch: MicroBatch) -> MicroBatch:
@@ -40,6 +41,8 @@ class BatchFormat:
             batch = _padded(batch, *self.shape)
         if self.with_borders and "position_ids" in batch:
             batch = batch | {BORDERS: _borders(batch)}
+        if self.with_borders and (scored := _targets(batch, bool(self.shape))) is not None:
+            batch = batch | {TARGETS: scored}
         return {name: x.pin_memory() for name, x in batch.items()} if self.pinned else batch
 
 
@@ -66,6 +69,15 @@ def _borders(batch: MicroBatch) -> torch.Tensor:
     count = len(borders) - 1
     room = 1 << (max(count, _LEAST_DOCUMENTS_IN_A_ROW * len(ids)) - 1).bit_length()
     return F.pad(borders, (0, room - count), value=ids.numel())
+
+
+def _targets(batch: MicroBatch, is_fixed: bool) -> torch.Tensor | None:
+    """For a graph they are filled up to one of a few counts, with a position that has no target."""
+    positions, total = target_positions(next_tokens(batch["labels"])), batch["labels"].numel()
+    if positions is None or not is_fixed:
+        return positions
+    spare = -len(positions) % math.ceil(LEAST_SKIPPED * total)
+    return F.pad(positions, (0, spare), value=total - 1)
 
 
 class Feed:

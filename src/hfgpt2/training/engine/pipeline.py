@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from transformers import set_seed
 
 from hfgpt2.models.fast.apply import KernelChoice, apply_kernels
-from hfgpt2.models.stages import cut_to_stage, stage_output
+from hfgpt2.models.stages import cut_to_stage, stage_layers, stage_output
 from hfgpt2.models.weights.loading import empty_model, fill, weight_stream
-from hfgpt2.parallel.partition import stage_layers
 from hfgpt2.parallel.pipeline import Batch, Pipeline, Work
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.model import ModelSettings
@@ -38,7 +37,7 @@ class StagedModel(Pipeline):
         model = empty_model(source, inputs.config)
         shapes = [weight.shape for weight in model.parameters()]
         multiplied = model.num_parameters(exclude_embeddings=True)
-        is_tied = model.lm_head.weight is model.transformer.wte.weight
+        is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         tied_weight = cut_to_stage(model, layers, ranks.stage)
         own, weights = model.state_dict().keys(), weight_stream(source, inputs.config)
         fill(model, ((name, weight) for name, weight in weights if name in own))
@@ -53,7 +52,7 @@ class StagedModel(Pipeline):
 
     def get_input_embeddings(self) -> nn.Module:
         """Where NEFTune adds its noise, which only the first stage may do."""
-        return self.stage.model.transformer.wte if self._ranks.stage == 0 else nn.Identity()
+        return self.stage.model.get_input_embeddings() if self._ranks.stage == 0 else nn.Identity()
 
     def take_step(
         self, engine: Any, batches: Sequence[Batch], loss: Callable[[Any, Batch], Tensor]
@@ -74,7 +73,7 @@ class StagedModel(Pipeline):
 
         def work(hidden: Tensor | None, batch: Batch) -> Tensor:
             if hidden is not None:
-                model.transformer.wte.hidden = hidden
+                model.get_input_embeddings().hidden = hidden
             return (finish if is_last else stage_output)(model, batch)
 
         return work

@@ -57,7 +57,7 @@ class Accumulator:
 
 
 class Replay(Accumulator):
-    """Packed batches get a graph for each length of their borders. All share one pool of memory."""
+    """There is a graph for each count of borders and of targets. All share one pool of memory."""
 
     def __init__(self, model: nn.Module, loss: Loss) -> None:
         super().__init__(model, loss)

@@ -42,7 +42,7 @@ def obstacle(settings: Settings, kernels: KernelChoice) -> str | None:
     optim = settings.trainer.optim
     reasons = {
         "it needs a GPU": settings.device_type != "cuda",
-        "it needs the fast path of GPT-2 or GPT-Neo": kernels.stock,
+        "it needs the whole fast path": kernels.stock or bool(kernels.stock_parts),
         "ZeRO-3 moves the weights": settings.zero_stage == 3,
         "offload leaves no room for it": bool(offload),
         "a pipeline has a schedule of its own": settings.run.pipeline_stages > 1,

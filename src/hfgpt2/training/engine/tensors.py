@@ -12,6 +12,7 @@ import torch
 
 from hfgpt2.compat import zero_state
 from hfgpt2.models.adapters import has_adapter, stored_name
+from hfgpt2.models.families import name_in_files
 from hfgpt2.storage.shards import Named
 
 
@@ -34,7 +35,9 @@ class WholeTensors:
         """By the names that they were saved under."""
         is_adapter = has_adapter(self.model)
         for name, parameter in self._trained(write=True):
-            self._set_weight(parameter, stored[stored_name(name) if is_adapter else name])
+            key = stored_name(name) if is_adapter else name
+            key = key if key in stored else name_in_files(key, self.model.config)
+            self._set_weight(parameter, stored[key])
 
     def optimizer_state(self) -> Named:
         for name, parameter in self.model.named_parameters():

@@ -5,38 +5,29 @@ it is split by its inputs, and the ranks sum its results. Embeddings and heads s
 """
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from hfgpt2.errors import UserError
+from hfgpt2.models import families
+from hfgpt2.models.families import Slicing
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.storage.shards import Named
 
-
-@dataclass(frozen=True)
-class _Layout:
-    """Patterns for the ends of the layers' names."""
-
-    by_outputs: str
-    by_inputs: str
-    head_counts: tuple[str, ...]  # attributes of an attention module that grow with its heads
-
-
-_BERT = _Layout(
+_BERT = Slicing(
     r"self\.(query|key|value)|intermediate\.dense",
     r"output\.dense",
     ("num_attention_heads", "all_head_size"),
 )
 _LAYOUTS = {
-    "gpt2": _Layout(r"attn\.c_attn|mlp\.c_fc", r"(attn|mlp)\.c_proj", ("num_heads", "split_size")),
-    "gpt_neo": _Layout(r"[qkv]_proj|mlp\.c_fc", r"out_proj|mlp\.c_proj", ("num_heads",)),
-    "t5": _Layout(r"[qkv]|wi(_[01])?", r"w?o", ("n_heads", "inner_dim")),
+    **{kind: family.slicing for kind, family in families.FAMILIES.items()},
+    "t5": Slicing(r"[qkv]|wi(_[01])?", r"w?o", ("n_heads", "inner_dim")),
     "bert": _BERT,
     "megatron-bert": _BERT,
 }
@@ -66,13 +57,28 @@ def check_splittable(config: PreTrainedConfig, slices: int) -> None:
             f"--mp_size {slices}: the model's {heads} attention heads do not divide among "
             f"{slices} ranks. Give one of {divisors}."
         )
+    if (shared := families.key_value_heads(config)) > 1 and shared % slices:
+        raise UserError(
+            f"--mp_size {slices}: the model's {shared} heads of keys and values do not divide "
+            f"among {slices} ranks. Give a divisor of {shared}."
+        )
 
 
 def slicing(model: Any, weights: Named, ranks: Ranks) -> Named:
     """Pass on the weights that fill an empty model, and split each layer as soon as it is full.
     So a rank never holds more than one layer beyond its own slices."""
     layout = _LAYOUTS[model.config.model_type]
+    # Every rank keeps the one head of keys and values that all query heads share.
+    is_multi_query = families.key_value_heads(model.config) == 1
+    by_outputs = [
+        layout.by_outputs,
+        layout.joint,
+        None if is_multi_query else layout.keys_and_values,
+    ]
+    split = "|".join(filter(None, [*by_outputs, layout.by_inputs]))
     for module in model.modules():
+        if is_multi_query and hasattr(module, "num_key_value_groups"):
+            module.num_key_value_groups //= ranks.slices
         if all(hasattr(module, count) for count in layout.head_counts):
             for count in layout.head_counts:
                 setattr(module, count, getattr(module, count) // ranks.slices)
@@ -87,16 +93,25 @@ def slicing(model: Any, weights: Named, ranks: Ranks) -> Named:
         if path.endswith("relative_attention_bias"):  # T5's, with a column for each head
             own = layer.weight.data.chunk(ranks.slices, dim=1)[ranks.rank % ranks.slices]
             layer.weight.data, layer.embedding_dim = own.clone(), own.shape[1]
-        elif re.search(rf"\.({layout.by_outputs}|{layout.by_inputs})$", path):
+        elif is_multi_query and layout.joint and re.search(rf"\.({layout.joint})$", path):
+            _keep_own_queries(layer, model.config.hidden_size, ranks)
+        elif re.search(rf"\.({split})$", path):
             model.set_submodule(path, _sliced(layer, path, layout, group))
 
 
-def _sliced(layer: Any, path: str, layout: _Layout, group: Any) -> nn.Module:
+def _keep_own_queries(layer: nn.Linear, width: int, ranks: Ranks) -> None:
+    for weight in layer.parameters():
+        queries = weight.data[:width].chunk(ranks.slices)[ranks.rank % ranks.slices]
+        weight.data = torch.cat([queries, weight.data[width:]])
+
+
+def _sliced(layer: Any, path: str, layout: Slicing, group: Any) -> nn.Module:
     from deepspeed.module_inject import LinearAllreduce, LinearLayer, SubParamLinearLayer
 
     if isinstance(layer, Conv1D):  # AutoTP expects nn.Linear's layout, which is the transpose
         layer.weight.data = layer.weight.data.T
-    if path.endswith("c_attn"):  # queries, keys and values side by side
-        return SubParamLinearLayer(layer, group, shape=(3, -1))
+        # GPTBigCode's, an nn.Linear, has the three head by head instead.
+        if layout.joint and re.search(rf"\.({layout.joint})$", path):
+            return SubParamLinearLayer(layer, group, shape=(3, -1))
     by_inputs = re.search(rf"\.({layout.by_inputs})$", path)
     return (LinearAllreduce if by_inputs else LinearLayer)(layer, group)
