@@ -106,6 +106,18 @@ def test_choosing_the_task(row, flags, task, note, settings_for, tmp_path, caplo
     assert note in caplog.text if note else "--task" not in caplog.text
 
 
+def test_a_run_from_before_rows_chose_their_task_goes_on_as_text(settings_for, tmp_path):
+    rows = [{"question": "Two and two?", "answer": 4}] * 2
+    file, other = (answers.write(tmp_path / name, rows) for name in ("a.jsonl", "b.jsonl"))
+    record = launch.read_json(tiny.ROOT / "tests/released/version1/out/checkpoint-3/run.json")
+    record["settings"]["train_file"] = [str(file)]
+    (out := tmp_path / "out").mkdir()
+    (out / "run.json").write_text(json.dumps(record))
+    assert settings_for(file, output_dir=out).task.task == "clm"
+    assert settings_for(file, output_dir=out, resume_from_checkpoint="false").task.task == "sft"
+    assert settings_for(other, output_dir=out).task.task == "sft"
+
+
 def test_a_weight_of_zero_in_a_file_makes_an_answer_context(load, tmp_path):
     turns = [TURNS[0], TURNS[1] | {"weight": 0}, *TURNS]
     corpus = load(answers.write(tmp_path / "a.jsonl", [{"messages": turns}])).corpus

@@ -18,7 +18,7 @@ from hfgpt2.settings.task import TaskSettings, implied_task, refuse_other_tasks_
 logger = logging.getLogger(__name__)
 
 _DESCRIPTION = "Tokenize once, into train.bin and val.bin. nanoGPT reads those of plain text too."
-_FOR_TRAINING = ("packing", "max_train_samples", "max_eval_samples")
+_FOR_TRAINING = ("packing", "start_token", "max_train_samples", "max_eval_samples")
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Corpus:
     is_same_data: Callable[[str], bool] = lambda _: False
     isolated: bool = False  # whether a batch's line holds sequences that must not see each other
     chat_template: ChatTemplate | None = None  # if the examples were written with one
+    start_id: int | None = None  # the token that every block of text is made to begin with
 
 
 def load_corpus(
@@ -90,6 +91,8 @@ def load_corpus(
         logger.info("--streaming does not apply: token files are read in place anyway.")
 
     encoder = Encoder(tokenizer)
+    # A task that reserves tokens frames its blocks itself.
+    start_id = encoder.start_id if settings.start_token and not reserved_tokens else None
     load = partial(
         load_split,
         settings=settings,
@@ -108,7 +111,7 @@ def load_corpus(
     }
 
     def blocks_of(name: str, split: TokenSplit, limit: int | None) -> Blocks:
-        blocks = _cut(split, settings, length, encoder.end_id, cache)
+        blocks = _cut(split, settings, length, encoder.end_id, start_id, cache)
         _report(name, split, blocks, limit, block_size)
         blocks.limit(limit)
         counts = {"documents": split.documents, "tokens": len(split.tokens), "blocks": len(blocks)}
@@ -118,9 +121,11 @@ def load_corpus(
     train: TrainData | None = None
     content = unflagged_content = first_example = ""
     if streams and (need_train or holds_out):
-        cut: Any = partial(Concatenated, block_size=length)
+        cut: Any = partial(Concatenated, block_size=length, start_id=start_id)
         if settings.packing == "isolated":
-            cut = partial(pack_in_memory, block_size=length, end_id=encoder.end_id)
+            cut = partial(
+                pack_in_memory, block_size=length, end_id=encoder.end_id, start_id=start_id
+            )
         train = stream = Stream(train_files, settings, encoder, cut)
         for text in inspect_sources(train_files, settings, encoder, may_download=True)[:1]:
             first_example = encoder.decode(encoder.reference(text)[:length])
@@ -164,6 +169,7 @@ def load_corpus(
         first_example=first_example,
         is_same_data=is_same_data,
         isolated=settings.packing == "isolated",
+        start_id=start_id,
     )
 
 
@@ -177,13 +183,18 @@ def checked_block_size(asked: int | None, max_positions: int | None) -> int:
 
 
 def _cut(
-    split: TokenSplit, settings: DataSettings, block_size: int, end_id: int | None, cache: DataCache
+    split: TokenSplit,
+    settings: DataSettings,
+    block_size: int,
+    end_id: int | None,
+    start_id: int | None,
+    cache: DataCache,
 ) -> Blocks:
     if settings.packing == "isolated":
-        return pack_cached(split.tokens, block_size, end_id, split.fingerprint, cache)
+        return pack_cached(split.tokens, block_size, end_id, split.fingerprint, cache, start_id)
     if split.tokens.row_length:
-        return RowBlocks(split.tokens, split.tokens.row_length, block_size)
-    return Concatenated(split.tokens, block_size)
+        return RowBlocks(split.tokens, split.tokens.row_length, block_size, start_id)
+    return Concatenated(split.tokens, block_size, start_id)
 
 
 def _report(

@@ -19,6 +19,7 @@ from hfgpt2.data.order.windows import (
     block_windows,
     document_windows,
     slide,
+    started,
     stretches,
     token_documents,
 )
@@ -34,6 +35,7 @@ from hfgpt2.data.scored_rows import (
 from hfgpt2.data.splits import TokenSplit, find_all_sources, hold_out, load_split, names_of, summary
 from hfgpt2.data.store.cache import DataCache
 from hfgpt2.data.store.encoder import Encoder
+from hfgpt2.data.store.tokens import Tokens
 from hfgpt2.errors import UserError
 from hfgpt2.settings.commands.evaluation import EvaluationSettings
 from hfgpt2.settings.data import DataSettings
@@ -89,6 +91,9 @@ def load_scored(
         scored = _Data(data, model, tokenizer, vocab_size, files).sliding(size, how.stride)
     else:
         scored = _blocks(data, model, tokenizer, vocab_size, size, files)
+    if data.start_token and (start_id := Encoder(tokenizer).start_id) is not None:
+        method = f"{scored.method}; every sequence begins with {tokenizer.bos_token}"
+        scored = replace(scored, windows=started(scored.windows, start_id), method=method)
     limit = data.max_eval_samples
     if not limit or (scored.items and scored.items < limit):
         return scored
@@ -145,8 +150,9 @@ def text_windows(
         for index, text in enumerate(texts)
     ]
     if how.last_word:
-        return last_words_of(rows, encoder, size)
-    return document_windows(documents_of(rows, encoder), encoder, size, how.stride or size - 1)
+        return started(last_words_of(rows, encoder, size), encoder.start_id)
+    windows = document_windows(documents_of(rows, encoder), encoder, size, how.stride or size - 1)
+    return started(windows, encoder.start_id)
 
 
 def _blocks(
@@ -197,7 +203,7 @@ class _Data:
         cuts = (
             cut
             for stretch in stretches(tokens, self.encoder.end_id if is_isolated else None)
-            for cut in slide(stretch, size, stride)
+            for cut in slide(stretch, size, stride, self._lead(stretch) if is_isolated else ())
         )
         windows = (Window(ids, context, number) for number, (ids, context) in enumerate(cuts, 1))
         count = len(range(0, max(len(tokens) - size, 0) + stride, stride))
@@ -205,6 +211,13 @@ class _Data:
         if is_isolated or tokens.row_length:
             return Scored(windows, None, size, f"documents apart, in {method}")
         return Scored(windows, count, size, method)
+
+    def _lead(self, document: Tokens) -> list[int]:
+        """The start token, as isolated packing gives it to a document that lacks one."""
+        start_id = self.encoder.start_id
+        if start_id is None or not self.settings.start_token or len(document) < 2:
+            return []
+        return [] if document.read(0, 1)[0] == start_id else [start_id]
 
     def documents(self, size: int, stride: int) -> Scored:
         rows = ScoredRows(self.validation, self.settings, self.encoder)

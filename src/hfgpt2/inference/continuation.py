@@ -18,6 +18,11 @@ class Rules:
     stop_strings: tuple[str, ...]
     max_new_tokens: int
     positions: int | None  # None where the window never slides
+    start_id: int | None = None  # it stays first in a window that has lost its beginning
+
+    def last(self, ids: list[int], count: int) -> list[int]:
+        keeps_start = 1 < count < len(ids) and ids[0] == self.start_id
+        return [ids[0], *ids[1 - count :]] if keeps_start else ids[-count:]
 
     @property
     def kept_positions(self) -> int:
@@ -86,7 +91,7 @@ class Continuation:
 
     def _slide(self) -> None:
         if self.rules.positions and len(self.window) > self.rules.positions:
-            del self.window[: -self.rules.kept_positions]
+            self.window[:] = self.rules.last(self.window, self.rules.kept_positions)
             self.slides += 1
 
     def _write(self) -> None:

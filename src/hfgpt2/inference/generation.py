@@ -204,6 +204,7 @@ class Generator:
             stop_strings=(*map(_unescaped, stops), *(chat.stop_strings if chat else ())),
             max_new_tokens=sampling.max_new_tokens,
             positions=None if self._has_encoder else self._positions,
+            start_id=self.encoder.start_id,
         )
 
     def describe(self) -> str:
@@ -255,7 +256,7 @@ class Generator:
                     "last %d tokens. A lower --max_new_tokens leaves room for more.",
                     room,
                 )
-            ids = ids[-room:]
+            ids = self._rules.last(ids, room)
         return Continuation(self._rules, ids, seed)
 
     def _decoding_of(self, prompt: str, number: int, seed: list[int]) -> Continuation:

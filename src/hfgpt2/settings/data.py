@@ -46,6 +46,9 @@ class DataSettings:
     preprocessing_num_workers: int | None = flag(None, "tokenizing threads; by default, all cores")
     overwrite_cache: bool = flag(False, "tokenize again, although the cache follows the content")
     dataset_revision: str | None = flag(None, "the Hub data set's branch, tag or commit")
+    start_token: bool = flag(
+        True, "begin every block with the tokenizer's start token, if it adds one to a text"
+    )
 
     def __post_init__(self) -> None:
         for name, least in _MINIMA.items():

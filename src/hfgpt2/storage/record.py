@@ -1,10 +1,15 @@
 """What a training run says about itself, in run.json."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings.paths import user_path
+
+if TYPE_CHECKING:
+    from hfgpt2.settings.resolve import Settings
 
 VERSION = 1
 
@@ -34,6 +39,18 @@ class RunRecord(TypedDict, total=False):
     files: list[str]  # those in the folder that a later run may replace
     results: dict[str, Any]  # once it has finished
     merged: bool  # for the model card alone: its adapter is now part of the model
+
+
+def earlier_record(settings: "Settings") -> RunRecord:
+    """A first look at the run that these settings would go on with. Resuming reports faults."""
+    if settings.save.restart or not settings.trainer.do_train:
+        return {}
+    folder, named = settings.output_dir, settings.save.named_checkpoint
+    for each in [user_path(named)] if named else [folder, *folder.glob("checkpoint-*")]:
+        with suppress(UserError, OSError):
+            if "identity" in (record := read_record(each)):
+                return record
+    return {}
 
 
 def read_record(folder: Path) -> RunRecord:

@@ -16,6 +16,7 @@ from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.resolve import Settings, with_changes
 from hfgpt2.settings.task import DEFAULT_TASK, TASKS
 from hfgpt2.storage import network
+from hfgpt2.storage.record import earlier_record
 from hfgpt2.tasks.base import task_named
 
 logger = logging.getLogger(__name__)
@@ -25,10 +26,23 @@ _Finding = tuple[str, str | None]
 
 
 def with_chosen_task(settings: Settings) -> Settings:
-    if "task" in settings.origins:
+    if "task" in settings.origins or _goes_on_as_text(settings):
         return settings
     task = chosen_task(settings.data, settings.model)
     return settings if task == DEFAULT_TASK else with_changes(settings, {"task": task}, "data")
+
+
+def _goes_on_as_text(settings: Settings) -> bool:
+    """A run from before rows chose their task may have read one of their columns as text."""
+    stored, current = earlier_record(settings).get("settings"), settings.by_flag()
+    if (
+        not stored
+        or "train_on_prompt" in stored
+        or stored.get("task", DEFAULT_TASK) != DEFAULT_TASK
+    ):
+        return False
+    same_files = stored["train_file"] == list(current["train_file"])
+    return same_files and stored["dataset_name"] == current["dataset_name"]
 
 
 def chosen_task(data: DataSettings, model: ModelSettings) -> str:

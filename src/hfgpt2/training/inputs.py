@@ -1,5 +1,6 @@
 """The tokenizer, the model's config and the data: all that is read before the ranks meet."""
 
+import logging
 import math
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -10,9 +11,13 @@ from hfgpt2.data.store.tokenizer_training import train_tokenizer
 from hfgpt2.errors import UserError
 from hfgpt2.models.configs import load_config
 from hfgpt2.models.tokenizers import load_tokenizer, warn_of_foreign_tokenizer
-from hfgpt2.settings.resolve import Settings
+from hfgpt2.settings.resolve import Settings, with_changes
+from hfgpt2.storage.record import earlier_record
 from hfgpt2.tasks.base import Inputs, task_named
 from hfgpt2.training.batching import Split
+from hfgpt2.training.resume.identity import began_without_start_token, identity
+
+logger = logging.getLogger(__name__)
 
 Described = tuple[PreTrainedTokenizerBase, PreTrainedConfig]
 
@@ -37,8 +42,20 @@ def describe_model(settings: Settings) -> Described:
 
 def load_inputs(settings: Settings, described: Described | None = None) -> Inputs:
     tokenizer, config = described or describe_model(settings)
-    corpus = task_named(settings.task.task).load_data(settings, tokenizer, config)
+    task = task_named(settings.task.task)
+    corpus = task.load_data(settings, tokenizer, config)
+    if _goes_on_without_start_token(settings, corpus):
+        logger.warning("this run began with no start token on its blocks, and goes on that way.")
+        plain = with_changes(settings, {"start_token": False}, "run")
+        corpus = task.load_data(plain, tokenizer, config)
     return Inputs(tokenizer, config, corpus)
+
+
+def _goes_on_without_start_token(settings: Settings, corpus: Corpus) -> bool:
+    if corpus.start_id is None or "start_token" in settings.origins:
+        return False
+    stored = earlier_record(settings).get("identity")
+    return stored is not None and began_without_start_token(stored, identity(settings, corpus))
 
 
 def asked_split(settings: Settings, world_size: int) -> Split:

@@ -82,17 +82,25 @@ def collate(blocks: Sequence[Block], isolated: bool) -> MicroBatch:
     return {name: torch.from_numpy(values) for name, values in batch.items()}
 
 
+def read_sequence(tokens: Tokens, start: int, stop: int, start_id: int | None) -> np.ndarray:
+    """A start token takes the place of the first token, which is no target in any case."""
+    if start_id is None:
+        return tokens.read(start, stop)
+    return np.concatenate([[start_id], tokens.read(start + 1, stop)])
+
+
 class Concatenated(Blocks):
     """Consecutive blocks; the last is short."""
 
-    def __init__(self, tokens: Tokens, block_size: int) -> None:
-        self._tokens, self._size = tokens, block_size
+    def __init__(self, tokens: Tokens, block_size: int, start_id: int | None = None) -> None:
+        self._tokens, self._size, self._start_id = tokens, block_size, start_id
         self.longest = len(tokens)
         self.count = -(-len(tokens) // block_size) if len(tokens) > 1 else 0
         self.skipped_tokens = 0 if self.count else len(tokens)
 
     def _read(self, index: int) -> Block:
-        return [self._tokens.read(self._border(index), self._border(index + 1))]
+        span = self._border(index), self._border(index + 1)
+        return [read_sequence(self._tokens, *span, self._start_id)]
 
     def _border(self, index: int) -> int:
         # One token alone has nothing to predict, so such a last block takes another.
@@ -103,7 +111,10 @@ class Concatenated(Blocks):
 class RowBlocks(Blocks):
     """Blocks that stay inside their row."""
 
-    def __init__(self, tokens: Tokens, row_length: int, block_size: int) -> None:
+    def __init__(
+        self, tokens: Tokens, row_length: int, block_size: int, start_id: int | None = None
+    ) -> None:
+        self._start_id = start_id
         self._tokens, self._row_length, self._size = tokens, row_length, block_size
         rows, self.longest = len(tokens) // row_length, row_length
         self._per_row = -(-(row_length - 1) // block_size)
@@ -113,4 +124,5 @@ class RowBlocks(Blocks):
     def _read(self, index: int) -> Block:
         row, place = divmod(index, self._per_row)
         start = row * self._row_length + place * self._size
-        return [self._tokens.read(start, min(start + self._size, (row + 1) * self._row_length))]
+        stop = min(start + self._size, (row + 1) * self._row_length)
+        return [read_sequence(self._tokens, start, stop, self._start_id)]

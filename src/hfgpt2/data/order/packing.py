@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from hfgpt2.data.order.blocks import Block, Blocks
+from hfgpt2.data.order.blocks import Block, Blocks, read_sequence
 from hfgpt2.data.store.cache import DataCache, beside, digest, writing_whole
 from hfgpt2.data.store.tokens import TokenFile, Tokens
 
@@ -21,33 +21,46 @@ class Isolated(Blocks):
     isolated = True
 
     def __init__(
-        self, tokens: Tokens, runs: TokenFile | np.ndarray, borders: TokenFile | np.ndarray
+        self,
+        tokens: Tokens,
+        runs: TokenFile | np.ndarray,
+        borders: TokenFile | np.ndarray,
+        start_id: int | None = None,
     ) -> None:
-        self._tokens, self._runs, self._borders = tokens, runs, borders
+        self._tokens, self._runs, self._borders, self._start_id = tokens, runs, borders, start_id
         self.count, self.longest = len(borders) - 2, len(tokens)
         self.skipped_tokens = int(borders[-1:][0])
 
     def _read(self, index: int) -> Block:
         first, last = self._borders[index : index + 2].tolist()
         runs = self._runs[2 * first : 2 * last].reshape(-1, 2).tolist()
-        return [self._tokens.read(start, start + length) for start, length in runs]
+        return [read_sequence(self._tokens, at, at + size, self._start_id) for at, size in runs]
 
 
-def pack_in_memory(tokens: Tokens, block_size: int, end_id: int | None) -> Isolated:
+def pack_in_memory(
+    tokens: Tokens, block_size: int, end_id: int | None, start_id: int | None = None
+) -> Isolated:
     runs, borders = BytesIO(), BytesIO()
-    _write_plan(tokens, block_size, end_id, runs, borders)
-    return Isolated(tokens, *(np.frombuffer(part.getvalue(), _INT) for part in (runs, borders)))
+    _write_plan(tokens, block_size, end_id, start_id, runs, borders)
+    own_runs, own_borders = (np.frombuffer(part.getvalue(), _INT) for part in (runs, borders))
+    return Isolated(tokens, own_runs, own_borders, start_id)
 
 
 def pack_cached(
-    tokens: Tokens, block_size: int, end_id: int | None, fingerprint: str, cache: DataCache
+    tokens: Tokens,
+    block_size: int,
+    end_id: int | None,
+    fingerprint: str,
+    cache: DataCache,
+    start_id: int | None = None,
 ) -> Isolated:
-    with cache.entry(f"packing-{digest(fingerprint, block_size, end_id)}.runs") as runs:
+    marks = [end_id] if start_id is None else [end_id, start_id]
+    with cache.entry(f"packing-{digest(fingerprint, block_size, *marks)}.runs") as runs:
         borders = beside(runs, ".borders")
         if not (cache.is_fresh(runs) and borders.exists()):
             with writing_whole(runs) as runs_file, writing_whole(borders) as borders_file:
-                _write_plan(tokens, block_size, end_id, runs_file, borders_file)
-    return Isolated(tokens, _mapped(runs), _mapped(borders))
+                _write_plan(tokens, block_size, end_id, start_id, runs_file, borders_file)
+    return Isolated(tokens, _mapped(runs), _mapped(borders), start_id)
 
 
 def _mapped(path: Path) -> TokenFile:
@@ -55,13 +68,23 @@ def _mapped(path: Path) -> TokenFile:
 
 
 def _write_plan(
-    tokens: Tokens, block_size: int, end_id: int | None, runs: BinaryIO, borders: BinaryIO
+    tokens: Tokens,
+    block_size: int,
+    end_id: int | None,
+    start_id: int | None,
+    runs: BinaryIO,
+    borders: BinaryIO,
 ) -> None:
     """Some million tokens at a time, which wastes hardly more room and keeps memory flat."""
     runs_before, packed_tokens = 0, 0
     borders.write(np.zeros(1, _INT).tobytes())
     for some_borders in document_borders(tokens, end_id):
-        starts, lengths = _split_long(some_borders, block_size)
+        starts, stops = some_borders[:-1], some_borders[1:]
+        if start_id is not None and len(starts):
+            # A document that lacks a start token gets room for one.
+            lacks = (_first_tokens(tokens, starts) != start_id) & (stops - starts > 1)
+            starts, packed_tokens = starts - lacks, packed_tokens - int(lacks.sum())
+        starts, lengths = _split_long(starts, stops, block_size)
         block_of = best_fit(lengths, block_size)
         order = np.argsort(block_of, kind="stable")
         runs.write(np.stack([starts, lengths], 1)[order].astype(_INT).tobytes())
@@ -85,13 +108,24 @@ def document_borders(tokens: Tokens, end_id: int | None) -> Iterator[np.ndarray]
         yield borders
 
 
-def _split_long(borders: np.ndarray, block_size: int) -> tuple[np.ndarray, np.ndarray]:
+def _first_tokens(tokens: Tokens, starts: np.ndarray) -> np.ndarray:
+    """The first document is read apart, since it may be of any length."""
+    first, others = int(starts[0]), starts[1:]
+    found = [tokens.read(first, first + 1)]
+    if len(others):
+        found.append(tokens.read(int(others[0]), int(others[-1]) + 1)[others - others[0]])
+    return np.concatenate(found)
+
+
+def _split_long(
+    starts: np.ndarray, stops: np.ndarray, block_size: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The starts and lengths of runs of 2 to `block_size` tokens."""
-    sizes = np.diff(borders)
+    sizes = stops - starts
     counts = np.where(sizes > 1, -(-sizes // block_size), 0)
     place = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    starts = np.repeat(borders[:-1], counts) + place * block_size
-    lengths = np.minimum(np.repeat(borders[1:], counts) - starts, block_size)
+    starts = np.repeat(starts, counts) + place * block_size
+    lengths = np.minimum(np.repeat(stops, counts) - starts, block_size)
     # One token left over has nothing to predict, so it takes another from the run before.
     lone = np.flatnonzero(lengths == 1)
     starts[lone] -= 1

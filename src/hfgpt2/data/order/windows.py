@@ -1,7 +1,7 @@
 """Tokens cut into windows to score, so that no token is a target twice."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -44,6 +44,14 @@ def block_windows(blocks: Blocks) -> Iterator[Window]:
     """What the evaluation during training scores."""
     for index in range(len(blocks)):
         yield from (Window(run, 1, index + 1) for run in blocks[index])
+
+
+def started(windows: Iterable[Window], start_id: int | None) -> Iterator[Window]:
+    """A start token takes the place of each window's first token, which is only context."""
+    for window in windows:
+        if start_id is not None:
+            window = replace(window, ids=np.concatenate([[start_id], window.ids[1:]]))
+        yield window
 
 
 def slide(

@@ -55,6 +55,10 @@ class Encoder:
         framed = tokenizer("a")["input_ids"]
         self.begin_ids: list[int] = framed[: framed.index(plain[0])] if plain else []
         self.begin_text = "".join(tokenizer.convert_ids_to_tokens(self.begin_ids))
+        # Llama and Gemma have seen no sequence without it. BERT's [CLS] is no such token.
+        self.start_id: int | None = (
+            tokenizer.bos_token_id if self.begin_ids == [tokenizer.bos_token_id] else None
+        )
         # Taken now, when the calls above have turned truncation and padding off.
         self._definition = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
 

@@ -121,6 +121,8 @@ class SupervisedTuning(CausalLM):
 
 
 def _refuse_flags_for_text(task: TaskSettings, data: DataSettings) -> None:
+    if not data.start_token:
+        raise refusal(task, "start_token false", "begins each row as generation will")
     for flag in ("text_column", "line_by_line", "train_tokenizer"):
         if getattr(data, flag):
             raise refusal(task, flag, "reads prompts and answers, not plain text")

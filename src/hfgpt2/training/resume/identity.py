@@ -23,7 +23,7 @@ _FLAGS = """
 _DATA = "the training data"
 _MODEL = "the starting model"
 _WEIGHTS = "the starting weights"  # The first release's runs have only the part above.
-_BEFORE_THEY_WERE_STORED = {"--task": "clm", "--lora_rank": 0}
+_BEFORE_THEY_WERE_STORED = {"--task": "clm", "--lora_rank": 0, "--start_token": False}
 _SAMPLED_BYTES = 2**20
 _SAMPLED_BLOCKS = 64
 
@@ -33,6 +33,7 @@ def identity(settings: Settings, corpus: Corpus) -> dict[str, Any]:
     sources = [model.base_model, model.config_name and full_name(model.config_name)]
     parts = {f"--{name}": values[name] for name in _FLAGS} | {
         "--block_size": corpus.block_size,
+        "--start_token": corpus.start_id is not None,
         "--optim": values["optim"].removesuffix("_fused"),
         "the JSON's scheduler": settings.json_schedule,
         # It decays biases and norms too, which Trainer's does not.
@@ -59,6 +60,13 @@ def with_data_of(stored: dict[str, Any], current: dict[str, Any], corpus: Corpus
     """The current identity, with the stored run's fingerprint if that stands for the same data."""
     is_renamed = stored[_DATA] != current[_DATA] and corpus.is_same_data(stored[_DATA])
     return current | {_DATA: stored[_DATA]} if is_renamed else current
+
+
+def began_without_start_token(stored: dict[str, Any], current: dict[str, Any]) -> bool:
+    """Whether that is the stored run's one difference. The starting model is not compared, since
+    a run may have replaced it."""
+    plain = with_start_of(stored, current) | {"--start_token": False}
+    return not changes(stored, plain)
 
 
 def model_digest(path: Path) -> str:
