@@ -13,7 +13,7 @@ LAYERS = [
     ["__init__", "__main__"],
     ["cli"],
     ["api"],
-    ["commands"],
+    ["commands", "messages"],
     ["training", "diagnosis"],
     ["inference", "planning", "publishing", "reports"],
     ["tasks"],

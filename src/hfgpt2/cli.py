@@ -1,6 +1,5 @@
 """The `hfgpt2` command: pick a subcommand, set up logging, and report failures."""
 
-import errno
 import gc
 import importlib
 import io
@@ -13,13 +12,9 @@ from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
-from tqdm import tqdm
-
-from hfgpt2 import __version__
-from hfgpt2.compat.error_messages import full_disk
-from hfgpt2.errors import RunError, UserError, causes
+from hfgpt2 import __version__, messages
+from hfgpt2.errors import RunError, UserError
 from hfgpt2.parallel import launcher
-from hfgpt2.settings.paths import is_utf8, not_utf8
 from hfgpt2.settings.sources.flags import suggestion
 
 if TYPE_CHECKING:
@@ -53,39 +48,16 @@ def main(argv: list[str] | None = None) -> None:
             _dispatch(words)
             sys.stdout.flush()
     except RunError as error:
-        _fail(str(_undecodable(error) or error), error.exit_code)
+        _fail(str(messages.explained(error) or error), error.exit_code)
     except KeyboardInterrupt:
         _fail("interrupted.", 130)
     except BrokenPipeError:
         _drop_output()  # as in `| head`
         sys.exit(128 + signal.SIGPIPE)
     except Exception as error:
-        if not (known := _explained(error)):
+        if not (known := messages.explained(error)):
             raise
         _fail(str(known), known.exit_code)
-
-
-def _explained(error: Exception) -> RunError | None:
-    """What can go wrong wherever a file is opened."""
-    if full := full_disk(error):
-        return RunError(
-            f"cannot write {full.filename or 'the output'}: {full.strerror}. Free some disk, and "
-            "run the same command again."
-        )
-    if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
-        return UserError(
-            f"{str(error.filename)[:60]!r}... is too long for a file's name. "
-            "Give a shorter path; if it is the text itself, save it in a file and name that."
-        )
-    return _undecodable(error)
-
-
-def _undecodable(error: Exception) -> UserError | None:
-    """Python takes any file name, but the libraries that are written in Rust do not."""
-    for cause in causes(error):
-        if isinstance(cause, UnicodeEncodeError) and not is_utf8(cause.object):
-            return not_utf8(cause.object[max(0, cause.start - 80) : cause.end + 80])
-    return None
 
 
 def _drop_output() -> None:
@@ -130,12 +102,6 @@ def _fail(message: str, exit_code: int) -> NoReturn:
     sys.exit(exit_code)
 
 
-class _AboveProgressBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "note: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + self.format(record), file=sys.stderr)
-
-
 class _Log(io.FileIO):
     """A run outlives its log: a `tee` that Ctrl-C has ended, a closed terminal, a full disk."""
 
@@ -150,5 +116,5 @@ def _log_to_stderr() -> None:
         log = io.BufferedWriter(_Log(own.fileno(), "w", closefd=False))
         sys.stderr = io.TextIOWrapper(log, own.encoding, own.errors, line_buffering=True)
     logger = logging.getLogger("hfgpt2")
-    logger.handlers = [_AboveProgressBar()]
-    logger.setLevel(logging.INFO if launcher.place().local_rank == 0 else logging.ERROR)
+    logger.handlers = [messages.AboveProgressBar()]
+    logger.setLevel(messages.log_level())

@@ -39,6 +39,12 @@ def prepare_deepspeed(device_type: str) -> None:
         import deepspeed.runtime.zero.muon.muon_optimizer
 
 
+def loaded_accelerator() -> str:
+    from deepspeed import get_accelerator
+
+    return get_accelerator().device_name()
+
+
 def _is_news(record: logging.LogRecord) -> bool:
     return not any(text in record.getMessage() for text in _FALSE_ALARMS)
 

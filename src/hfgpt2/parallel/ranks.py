@@ -111,9 +111,20 @@ class Ranks:
 
 @contextmanager
 def joined(
-    device_type: str, *, use_deepspeed: bool, backend: str | None, timeout_seconds: int
+    device_type: str,
+    *,
+    use_deepspeed: bool,
+    backend: str | None,
+    timeout_seconds: int,
+    keep_group: bool = False,
 ) -> Iterator[Ranks]:
-    here = place()
+    """A group that stands already is used, and left standing."""
+    here, keep_group = place(), keep_group or dist.is_initialized()
+    if dist.is_initialized() and dist.get_world_size() != here.world_size:
+        raise UserError(
+            f"the process group has {dist.get_world_size()} ranks, and WORLD_SIZE says "
+            f"{here.world_size}. Start the ranks with a launcher such as torchrun."
+        )
     # Libraries import DeepSpeed unasked, and it announces a guessed device on standard output.
     os.environ["DS_ACCELERATOR"] = device_type
     if device_type == "cuda":
@@ -131,7 +142,8 @@ def joined(
         # Not after a failure: the other ranks may be inside a collective, and this would hang.
         if dist.is_initialized():
             dist.barrier()
-            dist.destroy_process_group()
+            if not keep_group:
+                dist.destroy_process_group()
 
 
 def _start_group(backend: str, timeout: timedelta, use_deepspeed: bool) -> None:
@@ -143,7 +155,7 @@ def _start_group(backend: str, timeout: timedelta, use_deepspeed: bool) -> None:
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout)
-    elif "RANK" in os.environ:
+    elif "RANK" in os.environ and not dist.is_initialized():
         dist.init_process_group(backend, timeout=timeout)
 
 

@@ -2,13 +2,15 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TrainerState
+from transformers import TrainerCallback, TrainerState
 
+from hfgpt2.compat.swapping import swapped
 from hfgpt2.data.order.blocks import Examples
 from hfgpt2.settings.checks import METRIC_SCHEDULES
 from hfgpt2.storage import atomic
@@ -20,6 +22,7 @@ from hfgpt2.training.clock import Clock, TimeBudget
 from hfgpt2.training.engine.feed import BatchFormat, Feed, ReadyStep
 from hfgpt2.training.engine.ledger import Entry, Ledger
 from hfgpt2.training.engine.step_report import Figures, Outcome
+from hfgpt2.training.reporting.callbacks import callback_states, restore_callbacks
 from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.checkpoints import BestWeights, Saver, stored_optimizer_state
 from hfgpt2.training.stopping import StopRequest, check_step
@@ -41,11 +44,13 @@ class RunTrainer(TaskTrainer):
         saver: Saver,
         clock: Clock,
         stop: StopRequest,
+        own_callbacks: Sequence[TrainerCallback],
         **arguments: Any,
     ) -> None:
         super().__init__(**arguments)
         self.record, self.cadence, self.saver = record, cadence, saver
         self.clock, self.stop, self.limit = clock, stop, record["step_limit"]
+        self._own_callbacks = own_callbacks  # the caller's, whose state is saved too
         self.best = BestWeights(self.run, None)
         # Trainer's count of the tokens seen waits for the card at every micro-batch anyway.
         may_be_late = self.args.include_num_input_tokens_seen == "no"
@@ -73,6 +78,7 @@ class RunTrainer(TaskTrainer):
             setattr(self.state, name, getattr(earlier, name))
         if run.last_evaluation:  # Scores on other validation data no longer count.
             self.state.best_metric = earlier.best_metric
+        restore_callbacks(self._own_callbacks, earlier)
 
     def begin(self) -> None:
         """Plan the steps, tell the callbacks, and evaluate if that is due."""
@@ -81,7 +87,10 @@ class RunTrainer(TaskTrainer):
         self._plan(int(stored_plan) if self.budget else self.limit or 0)
         self.cadence.fit(self.args, self.state, run.planned_steps)
         self.state.epoch = self.cadence.epoch()
-        self.control = self.callback_handler.on_train_begin(self.args, self.state, self.control)
+        # We load the best weights ourselves, and EarlyStoppingCallback would warn that nobody does.
+        loads_best = self.settings.save.load_best_model_at_end
+        with swapped(self.args, "load_best_model_at_end", loads_best):
+            self.control = self.callback_handler.on_train_begin(self.args, self.state, self.control)
         if not self.settings.trainer.do_eval:
             return
         if run.evaluation_due:  # A signal came between a step and its evaluation.
@@ -196,6 +205,7 @@ class RunTrainer(TaskTrainer):
         if self._follows_metric:
             run.metric_schedule = schedule.metric_schedule_state(self.lr_scheduler, self.optimizer)
         self._name_best()
+        self.state.stateful_callbacks |= callback_states(self._own_callbacks)
         self.record["steps"] = run.step
 
         def add_state(checkpoint: Path) -> None:

@@ -35,7 +35,7 @@ from hfgpt2.training.loop import RunTrainer
 from hfgpt2.training.memory import peak_memory_bytes
 from hfgpt2.training.preparation import batch_format, checked_compiling, checked_kernels, fast_model
 from hfgpt2.training.reporting import summary
-from hfgpt2.training.reporting.callbacks import shield_from_trackers
+from hfgpt2.training.reporting.callbacks import shield_from_trackers, stop_when_they_fail
 from hfgpt2.training.reporting.progress import Progress
 from hfgpt2.training.reporting.results import Results, evaluation_results, write_results
 from hfgpt2.training.resume import output_folder
@@ -110,9 +110,11 @@ class Run:
             saver=self.saver,
             clock=self.clock,
             stop=self.stop,
+            own_callbacks=callbacks,
         )
         # Callbacks expect it there. Trainer itself would change the model's config to match it.
         self.trainer.callback_handler.processing_class = inputs.tokenizer
+        stop_when_they_fail(self.trainer, callbacks, self.stop)
         shield_from_trackers(self.trainer)
         summary.announce(settings, self.record, kernels, self.saver.model_bytes // 4)
 
@@ -134,6 +136,11 @@ class Run:
         if self.ranks.is_writer:
             self._write_reports(results)
         return results if sample is None else results | {"sample": sample}
+
+    def release_engine(self) -> None:
+        """DeepSpeed's hooks would keep the model and the optimizer until the process ends."""
+        if engine := self.trainer.deepspeed:
+            engine.destroy()
 
     def _restore(self) -> None:
         """Make the optimizer and the engine, and bring them to where the run stands."""

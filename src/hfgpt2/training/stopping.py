@@ -38,7 +38,7 @@ class Interrupted(RunError):
 
 
 class DataFailed(RunError):
-    """The data has stopped the run, which has saved first."""
+    """The data, or a callback, has stopped the run, which has saved first."""
 
 
 class DataRefused(DataFailed, UserError):
@@ -49,7 +49,7 @@ class StopRequest:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._signals: list[int] = []
-        self._failure: Exception | None = None
+        self.failure: Exception | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -57,7 +57,9 @@ class StopRequest:
         unhandled = [n for n in _UNLESS_HANDLED if signal.getsignal(n) == signal.SIG_DFL]  # nohup
         numbers = (signal.SIGTERM, signal.SIGINT, *unhandled)
         can_listen = threading.current_thread() is threading.main_thread()
-        earlier = {n: signal.signal(n, self._remember) for n in numbers if can_listen}
+        # A handler that was not set from Python could not be put back.
+        heard = [n for n in numbers if can_listen and signal.getsignal(n) is not None]
+        earlier = {n: signal.signal(n, self._remember) for n in heard}
         try:
             yield
         finally:
@@ -68,6 +70,11 @@ class StopRequest:
     def pending(self) -> int:
         """The first signal that this rank has had, or 0."""
         return self._signals[0] if self._signals else 0
+
+    @property
+    def signal_number(self) -> int:
+        """As `pending`, but a failure does not count."""
+        return next((number for number in self._signals if number != _FAILED), 0)
 
     def check(self) -> None:
         """A collective: a signal to any rank stops them all."""
@@ -85,7 +92,7 @@ class StopRequest:
 
     def fail(self, error: Exception) -> None:
         """Ask all ranks to stop, because this one's data, or a callback, has failed."""
-        self._failure = error
+        self.failure = self.failure or error
         self._signals.append(_FAILED)
 
     def explained(self, stop: Interrupted, step: int, is_pinned: bool = False) -> Exception:
@@ -104,7 +111,7 @@ class StopRequest:
         return kind(f"rank {rank}: {text}{saved}" if rank else text + saved)
 
     def _described_failure(self) -> tuple[int, str] | None:
-        if isinstance(error := self._failure, RunError):
+        if isinstance(error := self.failure, RunError):
             return error.exit_code, str(error)
         if error is None:
             return None

@@ -46,6 +46,7 @@ class Caller:
     callbacks: Sequence[TrainerCallback] = ()
     # The first rank calls it before the upload, which may take long, or fail.
     show: Callable[[Results], None] = lambda _: None
+    may_train_again: bool = False  # whether the process goes on after the run
 
 
 def train(settings: Settings, caller: Caller | None = None) -> Results:
@@ -88,7 +89,7 @@ def _train(settings: Settings, read_inputs: Callable[[], Inputs], caller: Caller
             hub.check_access()
         inputs = read_inputs()  # before the ranks meet, so that hours of it time nobody out
         try:
-            with _joined(settings) as ranks:
+            with _joined(settings, caller) as ranks:
                 ranks = replace(with_writers(ranks, folder), stages=settings.run.pipeline_stages)
                 ranks.on_writers(lambda: None if is_first else held.enter_context(claim()))
                 start = _find_start(settings, inputs, ranks, hub)
@@ -142,6 +143,9 @@ def _run(
         # All ranks get these. If one left now, the launcher would end the first in mid-upload.
         ranks.on_first(hub.wait if hub else lambda: None)
         raise
+    finally:
+        if caller.may_train_again:
+            run.release_engine()
     if ranks.is_first:
         logger.info("The model is in %s.", settings.output_dir)
     return results
@@ -168,7 +172,7 @@ def _evaluate(settings: Settings, read_inputs: Callable[[], Inputs], caller: Cal
     if caller.callbacks:
         logger.warning("callbacks are not called: nothing is trained.")
     inputs = read_inputs()
-    with _joined(settings) as ranks:
+    with _joined(settings, caller) as ranks:
         results = evaluate_only(settings, inputs, ranks)
     if ranks.is_first:
         caller.show(results)
@@ -176,10 +180,12 @@ def _evaluate(settings: Settings, read_inputs: Callable[[], Inputs], caller: Cal
     return results
 
 
-def _joined(settings: Settings) -> AbstractContextManager[Ranks]:
+def _joined(settings: Settings, caller: Caller) -> AbstractContextManager[Ranks]:
     return joined(
         settings.device_type,
         use_deepspeed=settings.engine is not None,
         backend=settings.trainer.ddp_backend,
         timeout_seconds=settings.trainer.ddp_timeout,
+        # A launcher's ranks can meet only once.
+        keep_group=caller.may_train_again and launcher.place().world_size > 1,
     )
