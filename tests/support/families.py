@@ -26,6 +26,7 @@ STRANGERS = {
     "scaled": ("granite", _GROUPED | {"logits_scaling": 4.0}, ("loss",), True),
     "head_bias": ("phi", _GROUPED, ("loss",), True),
     "sinks": ("gpt_oss", _GROUPED | _WINDOWS | _EXPERTS | {"head_dim": 8}, ("attention",), True),
+    "positions_from_mask": ("opt", {"ffn_dim": 48, "dropout": 0.0}, (), True),
     "alibi": ("bloom", {}, ("attention",), False),
     "convolution": (
         "lfm2",

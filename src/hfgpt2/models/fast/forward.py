@@ -143,7 +143,7 @@ def _stock_only(model: Any, given: dict[str, Any], is_trunk: bool = False) -> st
         return "the model has a loss_function of its own"
     # The config's use_cache is on by default, so it counts only in calls that may be decoding.
     may_decode = not (model.training or "labels" in given or "position_ids" in given)
-    if given.get("use_cache", config.use_cache and may_decode):
+    if given.get("use_cache", getattr(config, "use_cache", False) and may_decode):
         return "it asks for a key-value cache"
     if is_trunk and model.training and mask is not None and mask.shape == input_ids.shape:
         labels = torch.full_like(input_ids, IGNORED)  # its caller has them, and scores no padding

@@ -7,6 +7,7 @@ model carries down with its other keywords. Every other call, such as cached gen
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,8 @@ def _attend(
     **others: object,
 ) -> tuple[Tensor, None]:
     if fast_pass is None:
+        if attention_mask is not None and not attention_mask.numel():
+            raise trial.Rejected("its blocks pass no keywords on to their attention")
         return sdpa_attention_forward(
             module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **others
         )
@@ -81,6 +84,9 @@ def run_trunk(trunk: PreTrainedModel, given: Mapping[str, object], this: Pass) -
     # Transformers takes a mask of four dimensions as it is, so it builds none of its own.
     no_mask = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=trunk.device)
     inputs = {**given, "attention_mask": no_mask, "use_cache": False, "fast_pass": this}
+    if "position_ids" not in inputs:  # some models would count them from the mask
+        length = cast(Tensor, given["input_ids"]).shape[1]
+        inputs["position_ids"] = torch.arange(length, device=trunk.device)[None]
     return type(trunk).forward(trunk, **inputs)
 
 

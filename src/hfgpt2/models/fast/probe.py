@@ -43,7 +43,9 @@ class Probe:
         self._model = small.stand_in(config, head_size, self._random, all_layers=True).float()
         with quiet():
             trial.objection(lambda: self._model.set_attn_implementation("sdpa"))
-        self._batch = small.small_batch(False, self._random)
+        if self._model.base_model is self._model:
+            raise trial.Rejected("its head cannot be told from its trunk")
+        self._expect(small.small_batch(False, self._random))
         self._loss_objection = trial.objection(self._require_plain_head)
 
     def objections(self, choice: KernelChoice) -> dict[Part, str]:
@@ -51,15 +53,17 @@ class Probe:
         found: dict[Part, str] = {}
         if choice.fused_loss and self._loss_objection:
             found["loss"] = self._loss_objection
-        self._expect(self._batch)
         parts: set[Part] = {"attention", "layers", "loss"}
         wanted = parts - set(choice.stock_parts) - set(found)
         if self._differs(choice, wanted):
-            for part in sorted(wanted):
-                if reason := self._differs(choice, {part}):
-                    found[part] = reason
-            if reason := self._differs(choice, wanted - set(found)):
+            taken: set[Part] = set()
+            if reason := self._differs(choice, taken):
                 raise trial.Rejected(reason)
+            for part in sorted(wanted, reverse=True):  # the loss first, which saves the most
+                if reason := self._differs(choice, taken | {part}):
+                    found[part] = reason
+                else:
+                    taken.add(part)
         return found
 
     def leaks(self, choice: KernelChoice) -> bool:

@@ -20,7 +20,8 @@ _WINDOW, _SECOND_DOCUMENT = 48, 53
 _MOST_WEIGHTS = 100_000_000
 _RANDOM = re.compile(r"drop(out)?(_prob|_rate)?$|jitter")
 _REACH = re.compile(r"(window|window_size|attention_chunk_size)$")
-_INNER_WIDTH = re.compile(r"(intermediate_size(_mlp)?|ffn_dim|n_inner)$")
+_PART_OF_A_HEAD = re.compile(r"^(rotary_dim|linear_\w+_head_dim)$")
+_INNER_WIDTH = re.compile(r"(intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size|n_inner)$")
 
 
 def stand_in(
@@ -78,7 +79,9 @@ def _changes(config: PreTrainedConfig, head_size: int) -> dict[str, object]:
         elif type(value) is int and _REACH.search(name):
             changes[name] = min(value, _WINDOW)
         elif type(value) is int and value > 0 and _INNER_WIDTH.search(name):
-            changes[name] = 2 * heads * head_size
+            changes[name] = head_size if name.startswith("moe") else 2 * heads * head_size
+        elif type(value) is int and _PART_OF_A_HEAD.search(name):
+            changes[name] = min(value, head_size // 2)
         elif type(value) is int and "vocab_size" in name and value < config.vocab_size:
             changes[name] = VOCABULARY - 7
     return changes

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.kernels import trial
+from hfgpt2.kernels.loss import IGNORED
 from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.resolve import Settings
@@ -34,6 +35,7 @@ _LEAST_HOST_SHARE = 0.1
 _BYTES_TO_COME_FOR_A_WEIGHT = 18
 _DEEPSPEED_BUCKET = 500_000_000
 _PROBE_ELEMENTS = 2**23
+_PROMPT_SHARE = 0.3
 
 
 def obstacle(settings: Settings, kernels: KernelChoice) -> str | None:
@@ -168,6 +170,8 @@ class ReplayTrial:
         if self.kernels.isolated:
             document = math.ceil(length / (2 + seed))
             batch["position_ids"] = (torch.arange(length) % document).repeat(rows, 1)
+            # As with prompts, so that a head that skips positions is tried too.
+            batch["labels"][batch["position_ids"] < _PROMPT_SHARE * document] = IGNORED
         return self.form.apply(batch)
 
 
@@ -190,7 +194,11 @@ def _outcome(
 
 
 def _has_dropout(model: nn.Module) -> bool:
-    return any(isinstance(layer, nn.Dropout) and 0 < layer.p < 1 for layer in model.modules())
+    rates = (
+        layer.p if isinstance(layer, nn.Dropout) else getattr(layer, "attention_dropout", 0.0)
+        for layer in model.modules()
+    )
+    return any(isinstance(rate, float) and 0 < rate < 1 for rate in rates)
 
 
 @contextmanager
