@@ -90,6 +90,7 @@ NAMES = {
     "parallel.partition:stage_costs": "models.stages:stage_costs",
     "parallel.partition:stage_layers": "models.stages:stage_layers",
     "errors:OUT_OF_MEMORY": "compat.error_messages:OUT_OF_MEMORY",
+    "kernels.native.decoding.library:Run": "kernels.native.decoding.library:Span",
     "models.classifiers:fit_for_rows": "tasks.classification.examples:fit_for_rows",
     "models.classifiers:require_same_form": "tasks.classification.examples:require_same_form",
     "models.classifiers:trained_length": "tasks.classification.examples:trained_length",

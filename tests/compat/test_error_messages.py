@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import socket
@@ -70,6 +71,20 @@ def test_transformers_names_missing_weights_and_untrusted_code_as_it_did(tmp_pat
     untrusted = raised(lambda: AutoConfig.from_pretrained(tmp_path, trust_remote_code=False))
     assert [error_messages.is_missing_file(e) for e in (missing, untrusted)] == [True, False]
     assert [error_messages.asks_for_trust(e) for e in (missing, untrusted)] == [False, True]
+
+
+def test_csv_and_json_name_their_faults_as_they_did():
+    def fault(line):
+        return raised(lambda: list(csv.reader([line], strict=True)))
+
+    limit = csv.field_size_limit(4)
+    faults = [fault(line) for line in ("too long", '"a"b', '"a')]
+    csv.field_size_limit(limit)
+    assert [error_messages.is_cell_too_long(e) for e in faults] == [True, False, False]
+    assert [error_messages.is_misplaced_quotation(e) for e in faults] == [False, True, True]
+    assert [error_messages.ends_inside_cell(e) for e in faults] == [False, False, True]
+    assert error_messages.ends_inside_string(raised(lambda: json.loads('["a')))
+    assert not error_messages.ends_inside_string(raised(lambda: json.loads("[a]")))
 
 
 def test_the_hubs_client_names_a_lost_connection_as_it_did():

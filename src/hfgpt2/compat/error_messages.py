@@ -1,5 +1,7 @@
 """Failures that a library tells apart only by the wording of its message."""
 
+import csv
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -39,6 +41,23 @@ def asks_for_trust(error: BaseException) -> bool:
 def is_missing_file(error: BaseException) -> bool:
     """Whether Transformers has found no weights in a folder or a repo."""
     return "no file named" in str(error) or "does not appear to have a file named" in str(error)
+
+
+def is_cell_too_long(error: csv.Error) -> bool:
+    return "field limit" in str(error)
+
+
+def is_misplaced_quotation(error: csv.Error) -> bool:
+    """One that is followed by text, or is never closed."""
+    return "expected" in str(error)
+
+
+def ends_inside_cell(error: csv.Error) -> bool:
+    return "end of data" in str(error)
+
+
+def ends_inside_string(error: json.JSONDecodeError) -> bool:
+    return error.msg.startswith("Unterminated")
 
 
 def is_lost_connection(error: BaseException) -> bool:

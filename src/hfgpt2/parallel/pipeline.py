@@ -5,13 +5,14 @@ Every stage of a replica reads the same micro-batches, so only the hidden state 
 
 import io
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
-from typing import Any
 
 import torch
 from deepspeed.pipe import PipelineModule, TiedLayerSpec
+from deepspeed.runtime.pipe.engine import PipelineEngine
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hfgpt2.parallel.ranks import Ranks
 
@@ -32,10 +33,10 @@ class _Shared(nn.Module):
 
 
 class _Stage(nn.Module):
-    model: Any
+    model: PreTrainedModel
     work: Work
 
-    def __init__(self, model: Any, is_first: bool) -> None:
+    def __init__(self, model: PreTrainedModel, is_first: bool) -> None:
         super().__init__()
         self.model, self._is_first = model, is_first
         self.batches: deque[Batch] = deque()
@@ -46,11 +47,16 @@ class _Stage(nn.Module):
 
 class Pipeline(PipelineModule):
     def __init__(
-        self, model: Any, ranks: Ranks, *, is_tied: bool, tied_weight: nn.Parameter | None
+        self,
+        model: PreTrainedModel,
+        ranks: Ranks,
+        *,
+        is_tied: bool,
+        tied_weight: nn.Parameter | None,
     ) -> None:
         stage = _Stage(model, ranks.stage == 0)
         # Two layers a stage, split evenly. Each rank builds its own two alone.
-        layers: list[Any] = []
+        layers: list[nn.Module | TiedLayerSpec] = []
         for number in range(ranks.stages):
             is_shared = is_tied and number in (0, ranks.stages - 1)
             layers.append(
@@ -67,13 +73,13 @@ class Pipeline(PipelineModule):
     def stage(self) -> _Stage:
         return self.forward_funcs[-1]
 
-    def learn(self, engine: Any, batches: Sequence[Batch], work: Work) -> None:
+    def learn(self, engine: PipelineEngine, batches: Sequence[Batch], work: Work) -> None:
         """One optimizer step. The engine divides the loss by the number of micro-batches."""
         engine.train_batch(self._queue(batches, work))
 
-    def infer(self, engine: Any, batches: Sequence[Batch], work: Work) -> None:
+    def infer(self, engine: PipelineEngine, batches: Sequence[Batch], work: Work) -> None:
         engine.eval_batch(self._queue(batches, work), num_micro_batches=len(batches))
 
-    def _queue(self, batches: Sequence[Batch], work: Work) -> Any:
+    def _queue(self, batches: Sequence[Batch], work: Work) -> Iterator[tuple[Tensor, None]]:
         self.stage.batches, self.stage.work = deque(batches), work
         return ((batch["input_ids"], None) for batch in batches)

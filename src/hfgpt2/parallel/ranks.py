@@ -101,7 +101,7 @@ class Ranks:
         outcomes: list[Any] = self.on_each(work if self.is_writer else lambda: None)
         return outcomes[self.writer]
 
-    def _reduce(self, values: tuple[float, ...], op: Any) -> list[float]:
+    def _reduce(self, values: tuple[float, ...], op: dist.ReduceOp.RedOpType) -> list[float]:
         if self.world_size == 1:
             return list(values)
         shared = torch.tensor(values, dtype=torch.float64, device=self.device)

@@ -6,7 +6,6 @@ and ended here.
 
 import math
 import time
-from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -50,7 +49,11 @@ class Cadence(DefaultFlowCallback):
         return time.monotonic() - self._saved_at >= 60 * self._save.save_minutes
 
     def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
     ) -> None:
         state.epoch = self.epoch(state.global_step)
         super().on_step_end(args, state, control)
@@ -63,7 +66,7 @@ class Cadence(DefaultFlowCallback):
         control.should_epoch_stop |= state.epoch.is_integer()
         self._run.evaluation_due = control.should_evaluate
 
-    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, *args: object, **kwargs: object) -> None:
         pass
 
     def on_evaluate(
@@ -72,7 +75,7 @@ class Cadence(DefaultFlowCallback):
         state: TrainerState,
         control: TrainerControl,
         metrics: dict[str, float],
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         run = self._run
         was_due, run.evaluation_due = run.evaluation_due, False
@@ -85,7 +88,7 @@ class Cadence(DefaultFlowCallback):
             run.best_evaluation = run.last_evaluation
             control.should_save = True
 
-    def on_save(self, *args: Any, **kwargs: Any) -> None:
+    def on_save(self, *args: object, **kwargs: object) -> None:
         self._saved_at, self.is_time_to_save = time.monotonic(), False
 
     def _steps_between_saves(self, planned_steps: int) -> float:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import nn
 from tqdm import tqdm
 from transformers.integrations import HfDeepSpeedConfig
 
 from hfgpt2.compat.zero_state import narrow_shard
-from hfgpt2.data.order.blocks import Examples
+from hfgpt2.data.order.blocks import Examples, MicroBatch
 from hfgpt2.data.order.steps import evaluation_batches
 from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.parallel.ranks import Ranks
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @torch.no_grad()
 def evaluate_blocks(
-    model: Any,
+    model: nn.Module,
     task: Task,
     blocks: Examples,
     batch_size: int,
@@ -35,8 +36,8 @@ def evaluate_blocks(
     *,
     show_progress: bool,
     between_batches: Callable[[], None] = lambda: None,
-    until_failure: Callable[[Any], Iterable[Any]] = iter,
-) -> dict[str, Any]:
+    until_failure: Callable[[Iterable[MicroBatch]], Iterable[MicroBatch]] = iter,
+) -> Results:
     began = time.perf_counter()
     model.eval()
     batches = evaluation_batches(blocks, batch_size, ranks.replica, ranks.replicas)
@@ -83,7 +84,7 @@ def evaluate_only(settings: Settings, inputs: Inputs, ranks: Ranks) -> Results:
     return evaluation_results(metrics) | {"peak_memory_bytes": peak_memory_bytes(ranks)}
 
 
-def _sharded_model(settings: Settings, inputs: Inputs, kernels: KernelChoice) -> Any:
+def _sharded_model(settings: Settings, inputs: Inputs, kernels: KernelChoice) -> nn.Module:
     """ZeRO-3 with no optimizer: a layer is whole only while it runs."""
     import deepspeed
 

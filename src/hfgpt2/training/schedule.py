@@ -3,6 +3,8 @@
 import warnings
 from typing import Any
 
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainingArguments, get_scheduler
 
 from hfgpt2.compat.deepspeed_config import JsonSchedule, json_scheduler
@@ -11,10 +13,10 @@ from hfgpt2.compat.deepspeed_config import JsonSchedule, json_scheduler
 def scheduler_at(
     updates: int,
     planned_steps: int,
-    optimizer: Any,
+    optimizer: Optimizer,
     args: TrainingArguments,
     json_schedule: JsonSchedule | None,
-) -> Any:
+) -> LRScheduler:
     """A new scheduler, moved straight to its place. A longer or refitted run needs no more."""
     for group in optimizer.param_groups:
         group["lr"] = group["initial_lr"] = args.learning_rate
@@ -36,12 +38,14 @@ def scheduler_at(
     return scheduler
 
 
-def restore_metric_schedule(scheduler: Any, optimizer: Any, stored: dict[str, Any]) -> None:
+def restore_metric_schedule(
+    scheduler: LRScheduler, optimizer: Optimizer, stored: dict[str, Any]
+) -> None:
     """A schedule that follows the validation metric has a history, not a formula."""
     scheduler.load_state_dict(stored["scheduler"])
     for group in optimizer.param_groups:
         group["lr"] = stored["learning_rate"]
 
 
-def metric_schedule_state(scheduler: Any, optimizer: Any) -> dict[str, Any]:
+def metric_schedule_state(scheduler: LRScheduler, optimizer: Optimizer) -> dict[str, Any]:
     return {"scheduler": scheduler.state_dict(), "learning_rate": optimizer.param_groups[0]["lr"]}

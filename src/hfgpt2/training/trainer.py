@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import (
     DefaultFlowCallback,
     PrinterCallback,
+    TrainerControl,
     TrainingArguments,
     set_seed,
 )
@@ -39,7 +40,7 @@ logger = logging.getLogger(__name__)
 class TaskTrainer(TrainerWithHooks):
     """`loop.RunTrainer` adds what comes between the steps, and needs no `check_stop` or `save`."""
 
-    control: Any
+    control: TrainerControl
     model_wrapped: nn.Module
     accumulator: Accumulator | None = None  # takes the place of Trainer's own backward passes
 
@@ -73,7 +74,7 @@ class TaskTrainer(TrainerWithHooks):
             own_optimizer(settings, self.args) or self._stock_optimizer()
         )
 
-    def _stock_optimizer(self) -> tuple[Any, dict[str, Any]]:
+    def _stock_optimizer(self) -> tuple[type[torch.optim.Optimizer], dict[str, object]]:
         try:
             kind, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
         except ImportError as error:
@@ -88,7 +89,7 @@ class TaskTrainer(TrainerWithHooks):
     def get_train_dataloader(self) -> Iterator[Step]:
         return self._steps
 
-    def get_batch_samples(self, *_: Any) -> tuple[list[MicroBatch], Tensor]:
+    def get_batch_samples(self, *_: object) -> tuple[list[MicroBatch], Tensor]:
         """Trainer only counts the tokens and operations of these."""
         self._step_began = time.perf_counter()
         self._ready, targets = self.next_step()
@@ -202,7 +203,7 @@ class TaskTrainer(TrainerWithHooks):
         """Trainer would count the model's parameters for every micro-batch."""
         return super().floating_point_ops({"input_ids": torch.empty(1)})
 
-    def evaluate(self, **_: Any) -> dict[str, float]:
+    def evaluate(self, **_: object) -> dict[str, float]:
         metrics = self.score(self.eval_dataset)
         self.run.last_evaluation = {**metrics, "step": self.run.step}
         self.log({key: value for key, value in metrics.items() if isinstance(value, int | float)})

@@ -1,4 +1,8 @@
-"""JSON and JSON Lines, a value at a time, so that a large array needs little memory."""
+"""JSON and JSON Lines, a value at a time, so that a large array needs little memory.
+
+`json` parses each value. ijson gives no line numbers, refuses NaN, and changes numbers and broken
+characters, all of which the messages and the labels depend on.
+"""
 
 import json
 import re
@@ -6,6 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
+from hfgpt2.compat.error_messages import ends_inside_string
 from hfgpt2.data.read.columns import (
     SAMPLE_ROWS,
     choose_column,
@@ -188,7 +193,7 @@ def _values(text: TextIO, name: str) -> Iterator[tuple[int, Any]]:
         except RecursionError:
             raise limits.too_deep(place()) from None
         except json.JSONDecodeError as error:
-            at_the_end = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
+            at_the_end = ends_inside_string(error) or error.pos > len(buffer) - 16
             if at_the_end and read_more():
                 continue
             raise UserError(

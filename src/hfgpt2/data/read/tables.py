@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import TextIO
 
+from hfgpt2.compat import error_messages
 from hfgpt2.data.read.columns import (
     SAMPLE_ROWS,
     NoTextColumn,
@@ -198,10 +199,10 @@ class _Parser:
                 self.line = first + reader.line_num
         except csv.Error as error:
             place = f"{self.name}, line {self.line}"
-            if "field limit" in str(error):
+            if error_messages.is_cell_too_long(error):
                 raise limits.too_long(place) from error
             fix = 'Put such a cell in quotation marks, and write " inside it as "".'
-            if "expected" in str(error):
+            if error_messages.is_misplaced_quotation(error):
                 cause = "a quotation mark is out of place"
                 raise _MisplacedQuotation(f"{place}: {cause}. {fix}") from error
             raise UserError(f"{place}: {error}. {fix}") from error
@@ -252,7 +253,7 @@ def _has_quoting(lines: Callable[[], Iterator[str]], is_whole: bool = True) -> b
         for _ in csv.reader(lines(), delimiter="\t", strict=True):
             pass
     except csv.Error as error:
-        if is_whole or "end of data" not in str(error):
+        if is_whole or not error_messages.ends_inside_cell(error):
             return False
     rest = lines()
     header = next(rest)

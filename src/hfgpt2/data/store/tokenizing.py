@@ -33,6 +33,7 @@ from hfgpt2.data.store.cache import (
 from hfgpt2.data.store.encoder import Encoder, Piece
 from hfgpt2.data.store.tokens import TokenFile
 from hfgpt2.settings.data import DataSettings
+from hfgpt2.storage import atomic
 
 logger = logging.getLogger(__name__)
 
@@ -207,7 +208,7 @@ def _write_tokens(
                 flush(file)
                 write_json(marker, [done_chunks, done_bytes])
                 saved_at = time.monotonic()
-    partial.replace(path)
+    atomic.put_in_place(partial, path)
     marker.unlink(missing_ok=True)
     return reader.tally
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from hfgpt2.compat.engine_gradients import loss_with_gradients
 from hfgpt2.settings.hardware import DTYPES
@@ -28,7 +28,7 @@ class Stepper:
     # What Trainer is to call in the model's place. It then adds no wrapper of its own.
     wrapper: nn.Module | None = None
 
-    def __init__(self, model: Any, settings: Settings) -> None:
+    def __init__(self, model: PreTrainedModel, settings: Settings) -> None:
         self.model, self._stage = model, settings.engine_stage
         is_rounded = bool(self._stage) and settings.precision != "fp32"
         self._exact = UnroundedWeights(model, DTYPES[settings.precision]) if is_rounded else None
@@ -38,7 +38,7 @@ class Stepper:
         self.unreported_grad_norm: Tensor | None = None
 
     @property
-    def stock_model(self) -> Any:
+    def stock_model(self) -> PreTrainedModel:
         """Or this rank's part of it."""
         return self.model
 
@@ -141,7 +141,7 @@ class Stepper:
         if self.scale and stored and stored.keys() == self.scale.state().keys():
             self.scale.load(stored)
 
-    def _clip(self, *_hook_arguments: Any) -> None:
+    def _clip(self, *_hook_arguments: object) -> None:
         """Stage 0's own clipping, which is turned off, keeps the norm to itself."""
         self.unreported_grad_norm = torch.nn.utils.clip_grad_norm_(
             self.model.parameters(), self._max_norm or math.inf

@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
+from transformers import PreTrainedModel
 
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.models.adapters import has_adapter, save_adapter
@@ -32,6 +33,8 @@ from hfgpt2.training.resume.shapes import ExpectedShapes
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 OPTIMIZER = "optimizer"
 _BEST = "best"
 _SLOW_DISK_BYTES_PER_SECOND = 100e6
@@ -46,7 +49,7 @@ class Saver:
     folder: Path
     settings: SaveSettings
     inputs: Inputs
-    model: Any
+    model: PreTrainedModel
     shapes: list[torch.Size]  # of the weights that are saved
     optim: str
     ranks: Ranks
@@ -154,7 +157,7 @@ class Saver:
             tokenizer=self.inputs.tokenizer,
         )
 
-    def _in_step(self, write: Callable[[], Any], target: Path, *gathers: Iterator[Any]) -> Any:
+    def _in_step(self, write: Callable[[], T], target: Path, *gathers: Iterator[object]) -> T:
         """A writer writes while the others feed its gathers. If it fails midway it must still
         finish them, or the others would wait for ever."""
 
@@ -162,7 +165,7 @@ class Saver:
             for gather in gathers:
                 deque(gather, maxlen=0)
 
-        def write_or_fail() -> Any:
+        def write_or_fail() -> T:
             try:
                 return write()
             except OSError as error:

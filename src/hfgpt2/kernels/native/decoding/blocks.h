@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     float *cache;
     long capacity, position, row, count;
-} Run;
+} Span;
 
 static void normalize(const Norm *norm, long tokens, long width, const Work *work) {
 #pragma omp for schedule(static)
@@ -104,19 +104,19 @@ static void attend(Memory m, long first, long end, const float *query, float sca
     memcpy(out, mixed, m.size * sizeof(float));
 }
 
-static void attention(const Trunk *trunk, long layer, const Run *runs, long count,
+static void attention(const Trunk *trunk, long layer, const Span *spans, long count,
                       const Work *work) {
     const Block *block = trunk->blocks + layer;
     long width = trunk->width, size = width / trunk->heads, padded = padded_size(size);
 #pragma omp for schedule(dynamic) collapse(2)
     for (long r = 0; r < count; r++) {
         for (long head = 0; head < trunk->heads; head++) {
-            long half = round_up(runs[r].capacity, LANES) * padded;
-            float *keys = runs[r].cache + (layer * trunk->heads + head) * 2 * half;
+            long half = round_up(spans[r].capacity, LANES) * padded;
+            float *keys = spans[r].cache + (layer * trunk->heads + head) * 2 * half;
             Memory memory = {keys, keys + half, size, padded};
-            for (long t = 0; t < runs[r].count; t++) {
-                long at = (runs[r].row + t) * work->step + head * size;
-                long end = runs[r].position + t + 1;
+            for (long t = 0; t < spans[r].count; t++) {
+                long at = (spans[r].row + t) * work->step + head * size;
+                long end = spans[r].position + t + 1;
                 const float *query = work->wide + at;
                 remember(memory, end - 1, query + width, query + 2 * width);
                 attend(memory, end - smaller(end, block->window), end, query,
@@ -127,15 +127,15 @@ static void attention(const Trunk *trunk, long layer, const Run *runs, long coun
 }
 
 // From embeddings in work->hidden to the final norm's output in work->normed.
-void run_blocks(const Trunk *trunk, const Run *runs, long count, const Work *work, long threads) {
-    long tokens = runs[count - 1].row + runs[count - 1].count, step = work->step;
+void run_blocks(const Trunk *trunk, const Span *spans, long count, const Work *work, long threads) {
+    long tokens = spans[count - 1].row + spans[count - 1].count, step = work->step;
 #pragma omp parallel num_threads(threads)
     {
         for (long layer = 0; layer < trunk->layers; layer++) {
             const Block *block = trunk->blocks + layer;
             normalize(&block->attention_norm, tokens, trunk->width, work);
             linear(&block->query_key_value, tokens, work->normed, work->wide, step, STORE, work);
-            attention(trunk, layer, runs, count, work);
+            attention(trunk, layer, spans, count, work);
             linear(&block->projection, tokens, work->attended, work->hidden, step, ADD, work);
             normalize(&block->mlp_norm, tokens, trunk->width, work);
             linear(&block->up, tokens, work->normed, work->wide, step, GELU, work);

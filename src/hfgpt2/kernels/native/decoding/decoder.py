@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hfgpt2.kernels.native.decoding import library
-from hfgpt2.kernels.native.decoding.library import Block, Run, Trunk, Work
+from hfgpt2.kernels.native.decoding.library import Block, Span, Trunk, Work
 from hfgpt2.kernels.native.decoding.packing import Format, Packer, round_up
 
 TOKENS_AT_ONCE = 192
@@ -128,19 +128,19 @@ class Decoder:
         return torch.from_numpy(logits[:, :vocabulary])
 
     def _run(self, readings: list[Reading]) -> Tensor:
-        runs = (Run * len(readings))()
+        spans = (Span * len(readings))()
         ids: list[int] = []
         places: list[int] = []
         rows: list[int] = []
         for index, (cache, own, wanted) in enumerate(readings):
             address = cache.memory.data_ptr()
-            runs[index] = Run(address, cache.capacity, cache.length, len(ids), len(own))
+            spans[index] = Span(address, cache.capacity, cache.length, len(ids), len(own))
             ids += own
             places += range(cache.length, cache.length + len(own))
             rows += range(len(ids) - wanted, len(ids))
             cache.length += len(own)
         self._hidden[: len(ids)] = self._tokens[ids] + self._positions[places]
-        self._code.run_blocks(self._trunk, runs, len(runs), self._work, torch.get_num_threads())
+        self._code.run_blocks(self._trunk, spans, len(spans), self._work, torch.get_num_threads())
         return torch.from_numpy(self._normed[rows])
 
     def _outliers(self) -> Tensor:

@@ -42,7 +42,7 @@ class Trunk(ctypes.Structure):
     )
 
 
-class Run(ctypes.Structure):
+class Span(ctypes.Structure):
     _fields_ = _fields((c_void_p, "cache"), (c_long, "capacity position row count"))
 
 
@@ -52,8 +52,8 @@ class Head(ctypes.Structure):
 
 def build(vector_flags: list[str]) -> ctypes.CDLL:
     code = library.compile_c(_SOURCES, vector_flags)
-    trunk, run, head, work = map(ctypes.POINTER, (Trunk, Run, Head, Work))
-    code.run_blocks.argtypes = [trunk, run, c_long, work, c_long]
+    trunk, span, head, work = map(ctypes.POINTER, (Trunk, Span, Head, Work))
+    code.run_blocks.argtypes = [trunk, span, c_long, work, c_long]
     code.run_head.argtypes = [head, c_long, c_long, c_void_p, c_long, work, c_long]
     code.cache_floats.argtypes = [trunk, c_long]
     code.prefer_huge_pages.argtypes = [c_void_p, c_long]
