@@ -5,7 +5,7 @@
 #
 # The data is Taskmaster-4's coffee dialogues (google-research-datasets/Taskmaster, CC BY 4.0), as
 # JSON Lines. Each row has `messages`, a list of `role` (user or assistant) and `content`.
-# Hardware: any laptop with 4 GB of memory free. It is sized for about six minutes on two cores.
+# Hardware: any laptop with 4 GB of memory free. It is sized for about five minutes on two cores.
 # Result: a model with a chat template, which answers a customer and then stops.
 task: sft
 model_name_or_path: distilbert/distilgpt2

@@ -1,16 +1,20 @@
 """Packed rows teach what a plain loop over unpacked rows teaches the stock model."""
 
+import json
+
 import pytest
 import torch
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     pipeline,
 )
 
+from hfgpt2.commands import eval as eval_command
+from hfgpt2.commands import generate
 from hfgpt2.data.order.steps import BatchPlan
+from hfgpt2.inference.continuation import Continuation
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.resolve import resolve
 from hfgpt2.settings.shipped import shipped
@@ -18,11 +22,10 @@ from hfgpt2.tasks.base import make_task
 from hfgpt2.tasks.sft.batches import Layout
 from hfgpt2.training.inputs import load_inputs
 from hfgpt2.training.preparation import checked_kernels, fast_model
-from tests.support import answers, launch, runs, tasks, tiny
+from tests.support import answers, chats, families, launch, runs, tasks, tiny
 
 # The last batch of an epoch has one row, which leaves a second rank with a filler.
 ROWS = {"plain": answers.completions(13), "chat": answers.conversations(13)}
-SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 32}
 
 
 def stock_batches(model_dir, rows):
@@ -39,14 +42,7 @@ def flags(model, rows, folder, *more):
 
 
 def small_model(kind):
-    if kind in ("gpt2", "gpt_neo"):
-        return getattr(tiny, kind)()
-    more = {
-        "llama": {"intermediate_size": 48, "max_position_embeddings": 64},
-        "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0},
-    }[kind]
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **tiny.IDS | SMALL | more))
+    return getattr(tiny, kind)() if kind in ("gpt2", "gpt_neo") else families.build(kind)
 
 
 @pytest.mark.parametrize(
@@ -57,8 +53,11 @@ def small_model(kind):
         ("gpt2", {"label_smoothing_factor": 0.1}, None),
         ("gpt2", {"attention": "sdpa", "fused_kernels": False}, None),
         ("gpt_neo", {}, None),
-        ("llama", {}, None),
-        ("opt", {}, None),
+        *((kind, {}, None) for kind in families.LISTED),
+        ("llama", {"attention": "eager"}, None),
+        ("gemma3", {"label_smoothing_factor": 0.1}, Layout(line_tokens=60)),
+        ("capped", {}, None),
+        ("alibi", {}, None),
     ],
 )
 def test_loss_and_gradients_are_those_of_each_row_alone(kind, given, layout, tokenizer, tmp_path):
@@ -133,7 +132,7 @@ def test_a_run_follows_the_plain_loop(form, ranks, more, model_dir, tmp_path):
     assert launch.read_json(out / "all_results.json")["eval_loss"] == pytest.approx(loss, abs=1e-4)
 
 
-@pytest.mark.parametrize("more", [(), slow(("--streaming",))])
+@pytest.mark.parametrize("more", [(), slow(("--streaming",)), slow(("--lora_rank", 4))])
 def test_a_resumed_run_is_the_same_run(more, dropout_model, tmp_path):
     words = flags(dropout_model, ROWS["chat"], tmp_path, "--save_steps", 5, "--do_eval", *more)
     launch.run(*words).ok()
@@ -164,3 +163,66 @@ def test_plain_transformers_chats_with_the_result_and_stops(more, model_dir, tmp
     card = (out / "README.md").read_text()
     assert "# Chat model" in card
     assert '"role": "user"' in card
+
+
+@pytest.mark.parametrize(
+    ("tokenizer_of", "form", "template"),
+    [
+        (chats.gpt2_style, "plain", None),
+        (chats.gpt2_style, "plain", "alpaca"),
+        (chats.chatml, "chat", None),
+        (chats.sentencepiece_style, "plain", None),
+        (chats.sentencepiece_style, "chat", None),
+    ],
+)
+def test_the_other_commands_feed_the_tokens_that_were_learned(
+    tokenizer_of, form, template, tmp_path, monkeypatch, capsys, caplog
+):
+    tokenizer, rows = tokenizer_of(), ROWS[form][:4]
+    ends = {"eos_token_id": tokenizer.eos_token_id, "vocab_size": len(tokenizer)}
+    stock = tiny.gpt2(n_positions=256, **ends).eval()
+    stock.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    file = answers.write(tmp_path / "rows.jsonl", rows)
+    given = {"model_name_or_path": tmp_path, "train_file": file, "task": "sft", "do_train": True}
+    inputs = load_inputs(resolve(given | ({"chat_template": template} if template else {})))
+    inputs.tokenizer.save_pretrained(tmp_path)
+    learned = list(inputs.corpus.train.blocks)
+    if tokenizer_of is chats.sentencepiece_style:
+        assert all(row.ids.tolist().count(1) == row.ids[0] == 1 for row in learned)  # one <s>
+
+    fed, begin = [], Continuation.__init__
+
+    def note(self, rules, prompt, *rest):
+        fed.append(prompt)
+        begin(self, rules, prompt, *rest)
+
+    monkeypatch.setattr(Continuation, "__init__", note)
+    words = [str(tmp_path), "--use_cpu", "--fused_kernels", "false", *["--chat"] * bool(template)]
+    generate.main([*words, "--prompt_file", str(file), "--max_new_tokens", "1"])
+    capsys.readouterr()
+    scoring = ["--validation_file", str(file), "--json"]
+    eval_command.main([*words, *scoring, "--metric", "exact_match", "--max_new_tokens", "1"])
+    last_prompts = [row.ids[: (~row.is_target).nonzero()[0][-1] + 1].tolist() for row in learned]
+    assert fed == last_prompts * 2
+
+    batch = Layout(packs=False).collate(learned)
+    loss = json.loads(capsys.readouterr().out)["loss"]
+    assert loss == pytest.approx(stock(**batch).loss.item(), abs=1e-5)
+    assert "add --chat" not in caplog.text
+    if template:
+        eval_command.main([*words[:-1], *scoring])
+        assert "add --chat" in caplog.text
+
+
+def test_the_head_is_given_the_targets_alone(model_dir, tmp_path):
+    file = answers.write(tmp_path / "rows.jsonl", ROWS["chat"])
+    given = {"model_name_or_path": model_dir, "train_file": file, "task": "sft", "use_cpu": True}
+    settings = resolve(given | {"do_train": True})
+    inputs = load_inputs(settings)
+    kernels = checked_kernels(settings, inputs, Ranks(0, 1, torch.device("cpu")), None)
+    model, seen = fast_model(settings, inputs, kernels).train(), []
+    model.lm_head.register_forward_pre_hook(lambda _, given: seen.append(given[0].shape[:-1]))
+    step = next(inputs.corpus.train.steps(BatchPlan(0, 4, 1, 0, 1), 0))
+    make_task(settings, inputs, kernels).loss(model, step.batches[0], step.targets)
+    assert seen == [(step.targets,)]

@@ -25,7 +25,7 @@ from hfgpt2.tasks.sft import corpus as sft_corpus
 from hfgpt2.tasks.sft.batches import Layout, count_tokens
 from hfgpt2.tasks.sft.rows import RowLoader, hold_out
 from hfgpt2.training.inputs import load_inputs
-from tests.support import answers, chats, launch, tiny
+from tests.support import answers, chats, dataset_hub, launch, tiny
 
 
 @pytest.fixture
@@ -122,6 +122,23 @@ def test_a_weight_of_zero_in_a_file_makes_an_answer_context(load, tmp_path):
     turns = [TURNS[0], TURNS[1] | {"weight": 0}, *TURNS]
     corpus = load(answers.write(tmp_path / "a.jsonl", [{"messages": turns}])).corpus
     assert corpus.first_example == f"User: Q\nAssistant: A<|endoftext|>\n{CHAT}"
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_rows_on_the_hub_choose_the_task(streaming, load, tmp_path, monkeypatch):
+    pq.write_table(pa.Table.from_pylist([SHAPES["messages"][0]] * 2), path := tmp_path / "rows")
+    files = {"data/train-00000-of-00001.parquet": path.read_bytes()}
+    with dataset_hub.serve_dataset("some/chats", files, monkeypatch, tmp_path):
+        corpus = load(dataset_name="some/chats", streaming=streaming).corpus
+    assert (corpus.first_example, corpus.description["streaming"]) == (CHAT, streaming)
+
+
+def test_turns_that_nothing_answers_are_counted(load, tmp_path, caplog):
+    corpus = load(
+        answers.write(tmp_path / "a.jsonl", [{"messages": [*TURNS, TURNS[0]]}] * 3)
+    ).corpus
+    assert corpus.first_example == CHAT
+    assert "skipped turns after a conversation's last answer: 3." in caplog.text
 
 
 def test_bare_lists_of_messages_are_conversations(load, tmp_path):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hfgpt2.data.chat_templates import ChatTemplate
 from hfgpt2.data.inspection import inspect_sources, reads_sole_column
@@ -53,7 +54,7 @@ class Corpus:
 
 def load_corpus(
     settings: DataSettings,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     *,
     max_positions: int | None,
     vocab_size: int,

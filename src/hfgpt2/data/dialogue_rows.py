@@ -75,6 +75,8 @@ class DialogueReader:
                 dialogue = Dialogue("", (), row.place)
                 empty = empty or f"rows with no answer (the first: {error.cause})"
                 tally.skipped[empty] += 1
+            if dialogue.unanswered:
+                tally.skipped["turns after a conversation's last answer"] += dialogue.unanswered
             prompt = dialogue.prompt
             texts = [prompt] if isinstance(prompt, str) else [turn.content for turn in prompt]
             whole_characters("".join([*texts, *dialogue.answers]), row.place)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice, takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hfgpt2.data.conversations import Dialogue
 from hfgpt2.data.corpus import checked_block_size, load_corpus
@@ -73,8 +73,8 @@ def load_scored(
     how: EvaluationSettings,
     data: DataSettings,
     model: ModelSettings,
-    tokenizer: Any,
-    config: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    config: PreTrainedConfig,
     files: ScoredFiles | None = None,
 ) -> Scored:
     """Mistakes in the data show here. The windows are then read as they are needed."""
@@ -158,7 +158,7 @@ def text_windows(
 def _blocks(
     data: DataSettings,
     model: ModelSettings,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     vocab_size: int,
     size: int,
     files: ScoredFiles,
@@ -188,7 +188,7 @@ class _Data:
         self,
         settings: DataSettings,
         model: ModelSettings,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         vocab_size: int,
         files: ScoredFiles,
     ) -> None:

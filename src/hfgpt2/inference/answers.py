@@ -34,6 +34,11 @@ class Answers:
     def __init__(self, rows: Sequence[Dialogue], settings: ChatSettings, served: Served) -> None:
         self._rows = [in_form(row, settings, served) if row.answers else row for row in rows]
         has_chats = any(row.is_chat for row in self._rows)
+        if served.tokenizer.chat_template and settings.chat is None and not has_chats:
+            logger.warning(
+                "this model has a chat template, and these prompts are plain text. If it learned "
+                "such rows with --chat_template, add --chat; --chat false hides this note."
+            )
         self._chat = open_chat(served, settings) if has_chats else None
         self._tokenizer = served.tokenizer
         self._encoder = self._chat.encoder if self._chat else AnswerEncoder(served.tokenizer)

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.data.read.sources import DataFile
-from hfgpt2.data.store.prepared import Preparation, prepare_text
+from hfgpt2.data.store.prepared import Preparation, Sidecars, prepare_text
 from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.models.heads import Head
 from hfgpt2.settings.data import DataSettings
@@ -67,12 +67,12 @@ class Task(TaskRules, ABC):
         """Add the tokens that the model must be sized for."""
 
     @classmethod
-    def prepare(cls, task: TaskSettings, job: Preparation) -> dict[str, Any]:
+    def prepare(cls, task: TaskSettings, job: Preparation) -> Sidecars:
         """Write the token files of `hfgpt2 prepare`, and return the JSON of each."""
         return prepare_text(job)
 
     @classmethod
-    def card_for(cls, data: Mapping[str, Any]) -> Card:
+    def card_for(cls, data: Mapping[str, object]) -> Card:
         """Given the description of a run's data."""
         return cls.card
 

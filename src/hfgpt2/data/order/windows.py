@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hfgpt2.data.order.blocks import Blocks
 from hfgpt2.data.order.packing import document_borders
@@ -76,7 +77,9 @@ def stretches(tokens: Tokens, end_id: int | None) -> Iterator[Tokens]:
         yield from (tokens.stretch(start, stop) for start, stop in pairwise(borders.tolist()))
 
 
-def token_documents(tokens: Tokens, tokenizer: Any, encoder: Encoder) -> Iterator[Document]:
+def token_documents(
+    tokens: Tokens, tokenizer: PreTrainedTokenizerBase, encoder: Encoder
+) -> Iterator[Document]:
     """What lies between the end-of-text tokens."""
     bare = (_bare(stretch, encoder) for stretch in stretches(tokens, encoder.end_id))
     for number, own in enumerate(filter(len, bare), 1):

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 VERSION = 2
 
 
-def digest(*values: Any) -> str:
+def digest(*values: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps([VERSION, *values], sort_keys=True).encode())
 
 
@@ -128,6 +128,6 @@ def writing_whole(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     with writing_whole(path) as file:
         file.write(json.dumps(value, indent=2).encode() + b"\n")

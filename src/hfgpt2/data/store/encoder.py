@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from transformers import PreTrainedTokenizerBase
 
 from hfgpt2.data.store.byte_pairs import BytePairs, NotEquivalent
 from hfgpt2.data.store.cache import digest
@@ -28,7 +29,9 @@ class Piece(NamedTuple):
     ends: bool  # takes the end-of-text token
 
 
-def warn_of_unknown_tokens(name: str, sample: Sequence[np.ndarray], tokenizer: Any) -> None:
+def warn_of_unknown_tokens(
+    name: str, sample: Sequence[np.ndarray], tokenizer: PreTrainedTokenizerBase
+) -> None:
     """A vocabulary for another language turns the text into [UNK], and training goes on."""
     unknown = tokenizer.unk_token_id
     if unknown is None or unknown == tokenizer.eos_token_id:
@@ -42,7 +45,7 @@ def warn_of_unknown_tokens(name: str, sample: Sequence[np.ndarray], tokenizer: A
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self._fast: BytePairs | None = None
         self._fast_tried = False

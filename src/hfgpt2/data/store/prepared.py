@@ -35,6 +35,8 @@ _WORK = ".preparing"
 _LISTED_FILES = 100
 _SHOWN_TOKENS = 256
 
+Sidecars = dict[str, Any]  # each file's JSON, by the file's name
+
 
 @dataclass(frozen=True)
 class Preparation:
@@ -104,7 +106,7 @@ class Preparation:
             "input": key,
         }
 
-    def publish(self, sidecars: dict[str, Any], work: DataCache) -> None:
+    def publish(self, sidecars: Sidecars, work: DataCache) -> None:
         """Give the files in `work` their final names, train.bin last."""
         folder = self.folder
         if self.save_tokenizer:
@@ -117,7 +119,7 @@ class Preparation:
                 (work.folder / f"{name}{ending}").replace(folder / f"{name}{ending}")
         shutil.rmtree(work.folder)
 
-    def written(self) -> dict[str, Any]:
+    def written(self) -> Sidecars:
         paths = (self.folder / name for name in NAMES)
         return {path.name: read_sidecar(path) for path in paths if path.exists()}
 
@@ -131,13 +133,12 @@ def prepare(
     save_tokenizer: bool,
     cache_dir: str | None,
     token: str | None,
-) -> dict[str, Any]:
-    """Returns each file's JSON, by the file's name."""
+) -> Sidecars:
     job = Preparation(settings, tokenizer, folder, overwrite, save_tokenizer, cache_dir, token)
     return prepare_text(job)
 
 
-def prepare_text(job: Preparation) -> dict[str, Any]:
+def prepare_text(job: Preparation) -> Sidecars:
     data, encoder = job.data, Encoder(job.tokenizer)
     if data.block_size:
         logger.info("--block_size does not change the token files. Give it to hfgpt2 train.")

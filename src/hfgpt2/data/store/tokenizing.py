@@ -43,7 +43,7 @@ _PIECE_OVERHEAD = 32  # in characters, so that a chunk of short lines is no larg
 
 
 def text_fingerprint(
-    sources: Sequence[DataFile], settings: DataSettings, cache: DataCache, *others: Any
+    sources: Sequence[DataFile], settings: DataSettings, cache: DataCache, *others: object
 ) -> str:
     contents = [(source.kind, source.digest(cache)) for source in sources]
     reading = (settings.text_column, settings.line_by_line, settings.keep_linebreaks)

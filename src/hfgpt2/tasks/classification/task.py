@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from hfgpt2.data.corpus import Corpus, checked_block_size
 from hfgpt2.data.inspection import show_example
 from hfgpt2.data.order.blocks import MicroBatch
-from hfgpt2.data.store.prepared import Preparation
+from hfgpt2.data.store.prepared import Preparation, Sidecars
 from hfgpt2.errors import UserError
 from hfgpt2.kernels.loss import IGNORED
 from hfgpt2.models.configs import stored_config, usable_positions
@@ -114,7 +114,7 @@ class Classification(Task):
         return corpus
 
     @classmethod
-    def prepare(cls, task: TaskSettings, job: Preparation) -> dict[str, Any]:
+    def prepare(cls, task: TaskSettings, job: Preparation) -> Sidecars:
         raise UserError(
             "--task classification: labelled rows need no preparing. Give them to hfgpt2 train."
         )

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -99,7 +98,7 @@ def answer_corpus(
         logger.info("--streaming does not apply: token files are read in place anyway.")
     loader = RowLoader(settings.task, data, tokenizer, block_size)
     layout = Layout.suiting(settings, config)
-    description: dict[str, Any] = describe_source(data, train_files or validation_files)
+    description: dict[str, object] = {**describe_source(data, train_files or validation_files)}
     description |= {"block_size": block_size, "streaming": streams, "held_out": holds_out}
     longest = [block_size] if streams else []
 

@@ -1,12 +1,11 @@
 """`hfgpt2 prepare --task sft`: train.bin and val.bin, each with its loss mask and row borders."""
 
 import logging
-from typing import Any
 
 from hfgpt2.data.corpus import DEFAULT_BLOCK_SIZE
 from hfgpt2.data.splits import names_of
 from hfgpt2.data.store.cache import digest
-from hfgpt2.data.store.prepared import Preparation
+from hfgpt2.data.store.prepared import Preparation, Sidecars
 from hfgpt2.data.store.row_tokens import write_rows
 from hfgpt2.data.store.token_files import ROWS_SIDECAR_VERSION
 from hfgpt2.settings.task import TaskSettings
@@ -15,7 +14,7 @@ from hfgpt2.tasks.sft.rows import RowLoader, hold_out, warn_of_shared_prompts
 logger = logging.getLogger(__name__)
 
 
-def prepare_rows(task: TaskSettings, job: Preparation) -> dict[str, Any]:
+def prepare_rows(task: TaskSettings, job: Preparation) -> Sidecars:
     data = job.data
     block_size = data.block_size or min(DEFAULT_BLOCK_SIZE, job.tokenizer.model_max_length)
     loader = RowLoader(task, data, job.tokenizer, block_size)
@@ -38,7 +37,7 @@ def prepare_rows(task: TaskSettings, job: Preparation) -> dict[str, Any]:
             write_rows(work.folder / name, map(rows.__getitem__, range(len(rows))), encoder.dtype)
             sidecars[name] = job.sidecar(name, counts["tokens"], len(rows), encoder, key) | {
                 "version": ROWS_SIDECAR_VERSION,
-                "rows": loader.sidecar | {"targets": counts["targets"], "block_size": block_size},
+                "rows": {**loader.sidecar, "targets": counts["targets"], "block_size": block_size},
             }
         job.publish(sidecars, work)
         return job.written()

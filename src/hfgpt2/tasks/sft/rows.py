@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import TypedDict, get_args
 
 import numpy as np
 import xxhash
@@ -48,12 +48,28 @@ _SHOWN_CHARACTERS = 600
 _PLAIN, _CHAT = "plain", "chat"
 
 
+class PreparedRows(TypedDict):
+    """What `hfgpt2 prepare` fixed, and so what a run cannot change."""
+
+    chat_template: str | None
+    train_on_prompt: bool
+
+
+class _CacheRecord(TypedDict):
+    tokens: int
+    rows: int
+    digest: str
+    skipped: dict[str, int]
+    shapes: dict[str, int]
+    forms: list[str]
+
+
 def group_of(dialogue: Dialogue) -> int:
     return xxhash.xxh64_intdigest(dialogue.opening.strip().encode()) >> 1  # fits an int64
 
 
-def prepared_rows(source: DataFile) -> dict[str, Any] | None:
-    """What `hfgpt2 prepare` noted about a file of rows."""
+def prepared_rows(source: DataFile) -> PreparedRows | None:
+    """None for any other file."""
     return (read_sidecar(Path(source.path)) or {}).get("rows") if source.kind == "bin" else None
 
 
@@ -85,10 +101,9 @@ class RowLoader:
         return self._answers.template if _CHAT in self._forms else None
 
     @property
-    def sidecar(self) -> dict[str, Any]:
-        """What `_open_prepared` needs."""
+    def sidecar(self) -> PreparedRows:
         return {
-            "chat_template": self.template and self._tokenizer.chat_template,
+            "chat_template": self._tokenizer.chat_template if self.template else None,
             "train_on_prompt": self._task.train_on_prompt,
         }
 
@@ -102,7 +117,7 @@ class RowLoader:
         self.check(sources)
         with cache.entry(f"rows-{self.fingerprint(sources, cache)}.bin") as path:
             record, dtype = beside(path, ".json"), self.encoder.dtype
-            facts = json.loads(record.read_bytes()) if cache.is_fresh(record) else {}
+            facts = json.loads(record.read_bytes()) if cache.is_fresh(record) else None
             if facts and is_whole(path, facts["tokens"], facts["rows"], dtype):
                 logger.info("Using the cached tokens in %s.", path)
             else:
@@ -170,7 +185,7 @@ class RowLoader:
             )
         return sum(cut.values())
 
-    def _write(self, path: Path, sources: Sequence[DataFile]) -> dict[str, Any]:
+    def _write(self, path: Path, sources: Sequence[DataFile]) -> _CacheRecord:
         tally, forms = Tally(), set[str]()
 
         def dialogues() -> Iterator[Dialogue]:
@@ -210,7 +225,8 @@ class RowLoader:
         self._forms = both
 
     def _open_prepared(self, source: DataFile, cache: DataCache, vocab_size: int) -> TokenFile:
-        task, stored = self._task, prepared_rows(source) or {}
+        task, stored = self._task, prepared_rows(source)
+        assert stored is not None
         template = stored["chat_template"]
         is_settled = bool(task.chat_template) or (bool(template) and _CHAT in self._forms)
         for flag, differs in {

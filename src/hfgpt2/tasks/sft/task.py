@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -14,7 +13,7 @@ from hfgpt2.data.dialogue_rows import DialogueReader
 from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.data.read.columns import matching
 from hfgpt2.data.read.sources import DataFile
-from hfgpt2.data.store.prepared import Preparation
+from hfgpt2.data.store.prepared import Preparation, Sidecars
 from hfgpt2.errors import UserError
 from hfgpt2.kernels.loss import IGNORED, next_tokens
 from hfgpt2.settings.data import DataSettings
@@ -48,7 +47,7 @@ class SupervisedTuning(CausalLM):
     learns_rows = True
 
     @classmethod
-    def defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+    def defaults(cls, values: Mapping[str, object]) -> dict[str, object]:
         # Both speed-ups would pad every batch to the largest.
         return {"sample_tokens": 0, "torch_compile": False, "cuda_graphs": False}
 
@@ -96,12 +95,12 @@ class SupervisedTuning(CausalLM):
         return answer_corpus(settings, tokenizer, config)
 
     @classmethod
-    def prepare(cls, task: TaskSettings, job: Preparation) -> dict[str, Any]:
+    def prepare(cls, task: TaskSettings, job: Preparation) -> Sidecars:
         _refuse_flags_for_text(task, job.data)
         return prepare_rows(task, job)
 
     @classmethod
-    def card_for(cls, data: Mapping[str, Any]) -> Card:
+    def card_for(cls, data: Mapping[str, object]) -> Card:
         chats = cls.card._replace(title="Chat model", call=_CHAT_CALL)
         return chats if data.get("chat") else cls.card
 
