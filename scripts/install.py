@@ -7,7 +7,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-OLDEST_TORCH, TOO_NEW_TORCH = "2.11", "2.14"
+OLDEST_TORCH, TOO_NEW_TORCH = "2.11", "2.15"
 
 
 def cuda_torch_folder() -> "Path | None":

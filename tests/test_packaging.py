@@ -56,7 +56,8 @@ def test_every_dependency_has_a_pin_in_its_range():
         ("2.11.0a0+abc", "13.0", True),
         ("2.9.1+cu128", "12.8", False),
         ("2.12.0+cpu", None, False),
-        ("2.14.0+cu130", "13.0", False),
+        ("2.14.1+cu130", "13.0", True),
+        ("2.15.0+cu130", "13.0", False),
     ],
 )
 def test_installing_keeps_a_supported_cuda_torch(tmp_path, monkeypatch, version, cuda, is_kept):

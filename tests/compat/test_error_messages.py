@@ -59,7 +59,7 @@ def test_nccl_names_a_shared_gpu_as_it_did():
     libraries = [Path(m.path) for m in psutil.Process().memory_maps() if "libnccl.so" in m.path]
     if not libraries:
         pytest.skip("this PyTorch has no NCCL library of its own")
-    texts = re.findall(rb"Duplicate[ -~]+", libraries[0].read_bytes())
+    texts = re.findall(rb"(?:Duplicate|Multiple Ranks)[ -~]+", libraries[0].read_bytes())
     assert any(error_messages.is_shared_gpu(RuntimeError(text.decode())) for text in texts)
 
 

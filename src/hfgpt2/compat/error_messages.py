@@ -30,7 +30,8 @@ def is_port_in_use(error: BaseException) -> bool:
 
 
 def is_shared_gpu(error: BaseException) -> bool:
-    return "Duplicate GPU detected" in str(error)
+    """NCCL 2.30 changed its words."""
+    return "Duplicate GPU detected" in str(error) or "using the same GPU" in str(error)
 
 
 def asks_for_trust(error: BaseException) -> bool:
