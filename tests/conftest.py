@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 # Set before the libraries read them at import.
@@ -17,6 +18,8 @@ from tests.support import tiny  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("quick")
+# A shell starts a background job with Ctrl-C ignored, and tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

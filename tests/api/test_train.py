@@ -79,6 +79,15 @@ def process_state():
     }
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As launched commands have, so that sums are rounded in the same order."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="module")
 def expected(dropout_model, tmp_path_factory):
     out = tmp_path_factory.mktemp("command") / "out"

@@ -262,8 +262,8 @@ def test_other_models_keep_their_own_forward_pass(notes):
         def forward(self, input_ids):
             return super().forward(input_ids).logits * 2
 
-    config = transformers.GPTJConfig(**tiny.IDS, n_layer=1, n_embd=16, n_head=2, rotary_dim=4)
-    for model in Doubled(tiny.gpt2().config), transformers.GPTJForCausalLM(config):
+    config = transformers.GPT2Config(**tiny.IDS, n_layer=1, n_embd=16, n_head=2)
+    for model in Doubled(config), transformers.GPT2DoubleHeadsModel(config):
         optimize(model, checkpointing="full")
         assert "forward" not in vars(model) and model.transformer.gradient_checkpointing
         assert f"this is {type(model).__name__}" in notes.text

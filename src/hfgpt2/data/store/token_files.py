@@ -12,7 +12,7 @@ from hfgpt2.data.read.sources import SIDECAR, DataFile
 from hfgpt2.data.store.cache import DataCache, beside
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.data.store.token_archives import unpacked
-from hfgpt2.data.store.tokens import SCAN_TOKENS, TokenFile, stamp_of
+from hfgpt2.data.store.tokens import SAMPLE_TOKENS, TokenFile, stamp_of
 from hfgpt2.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -143,7 +143,7 @@ def check_for_character_ids(file: TokenFile, name: str, encoder: Encoder, pretra
     write one beside real tokens too, but those reach all over the vocabulary."""
     if beside(file.path, SIDECAR).exists():
         return
-    if (highest := int(file[:SCAN_TOKENS].max())) >= encoder.size / 2:
+    if (highest := int(file[:SAMPLE_TOKENS].max())) >= encoder.size / 2:
         return
     if not file.path.with_name("meta.pkl").exists():
         if pretrained and highest < min(_BYTE_VALUES, encoder.size / 20):

@@ -15,7 +15,7 @@ from hfgpt2.errors import RunError, UserError
 
 SCAN_TOKENS = 1 << 23
 CHECK_WHOLE_UP_TO_TOKENS = 1 << 27
-_SAMPLES, _SAMPLE_TOKENS = 256, 1 << 14
+_SAMPLES, SAMPLE_TOKENS = 256, 1 << 14
 
 
 class Stamp(NamedTuple):
@@ -68,7 +68,7 @@ class TokenFile:
         """A large file is sampled, so that it starts as soon as a small one."""
         size, starts = SCAN_TOKENS, list(range(0, self.count, SCAN_TOKENS))
         if self.count > CHECK_WHOLE_UP_TO_TOKENS:
-            size = _SAMPLE_TOKENS
+            size = SAMPLE_TOKENS
             starts = [max(self.count - size, 0) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
         hasher = xxhash.xxh3_128(f"{self.count} {self.row_length}".encode())
         for start in starts:

@@ -276,6 +276,10 @@ def target_positions(targets: Tensor) -> Tensor | None:
     return positions if 0 < len(positions) <= (1 - LEAST_SKIPPED) * targets.numel() else None
 
 
+def reads_without_waiting(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
 def _fused_loss(
     model: Any, choice: KernelChoice, hidden: Tensor, targets: Tensor, scored: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
@@ -285,7 +289,7 @@ def _fused_loss(
         library=choice.matmul,
         compiled=choice.compiled and model.training,
     )
-    if scored is None and targets.is_cpu:  # a card would have to be waited for
+    if scored is None and reads_without_waiting(targets):
         scored = target_positions(targets)
     if scored is None or not len(scored):
         return head(hidden, targets)
