@@ -107,6 +107,7 @@ CALIBRATION = [
     Case(OTHER_NEO, 1, 768, "--deepspeed baseline"),
     Case(OTHER_NEO, 1, 128, "--precision bf16", ranks=2, from_scratch=True),
     Case(OTHER_BERT, 6, 384, "--task mlm --deepspeed zero2 --checkpointing off"),
+    Case(Shape("gpt2", 9, 640, 4000), 3, 700, "--deepspeed zero2 --precision fp32"),
 ]
 
 LEXICAL = Shape("gpt2", 5, 896, 40000)
@@ -138,4 +139,12 @@ HELD_OUT = [
     Case(MEGATRON, 4, 192, "--task mlm --precision bf16"),
     Case(THIRD_BERT, 8, 128, "--task classification --deepspeed zero2 --checkpointing off"),
     Case(PLAIN, 6, 160, "--task classification"),
+    Case(Shape("gpt2", 7, 576, 6000), 2, 900, "--deepspeed zero1 --precision fp32"),
+    Case(Shape("llama", 10, 384, 14000), 2, 768),
+    Case(Shape("llama", 6, 384, 9000), 2, 512, f"{STOCK} --precision bf16"),
+    Case(Shape("qwen2", 5, 512, 30000), 3, 512, "--deepspeed zero2"),
+    Case(Shape("qwen3", 8, 384, 24000), 3, 640, "--precision bf16 --checkpointing selective"),
+    Case(Shape("gemma3_text", 6, 384, 40000), 2, 768, "--lora_rank 16 --precision bf16"),
+    Case(Shape("gpt_neox", 6, 448, 18000), 4, 448, "--deepspeed zero3"),
+    Case(Shape("gpt_bigcode", 8, 448, 11000), 4, 512, "--precision bf16"),
 ]

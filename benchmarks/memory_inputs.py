@@ -12,9 +12,15 @@ from transformers import (
 )
 
 from benchmarks.memory_cases import Case, Shape
+from hfgpt2.models.families import FAMILIES
 
 SPECIAL = {f"{name}_token": f"<{name}>" for name in ("eos", "pad", "cls", "sep", "mask")}
 POSITIONS, HEAD_SIZE, TOKENS = 2048, 64, 2**17
+_FAMILY_SIZES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {"tie_word_embeddings": True, "head_dim": 2 * HEAD_SIZE},
+    "gemma3_text": {"head_dim": 2 * HEAD_SIZE, "sliding_window": 256},
+}
 
 
 def write_config(shape: Shape, scratch: Path) -> Path:
@@ -28,6 +34,12 @@ def write_config(shape: Shape, scratch: Path) -> Path:
     if shape.kind == "gpt_neo":
         pattern = [[["global", "local"], shape.layers // 2]]
         sizes |= {"num_layers": shape.layers, "attention_types": pattern}
+    if family := FAMILIES.get(shape.kind):
+        sizes |= _FAMILY_SIZES.get(shape.kind, {})
+        if family.block.norm != "layer":
+            sizes |= {"num_key_value_heads": 2, "intermediate_size": 3 * shape.width}
+        elif not family.positions:
+            sizes |= {"intermediate_size": 4 * shape.width}
     if "bert" in shape.kind:
         sizes |= {"intermediate_size": 4 * shape.width, "pad_token_id": 1}
     config = AutoConfig.for_model(shape.kind, bos_token_id=0, eos_token_id=0, **sizes)

@@ -5,6 +5,7 @@ A causal model that is not listed may still take parts of the fast path: see `fa
 
 import re
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from torch import nn
 from transformers import PreTrainedConfig
@@ -22,6 +23,19 @@ class Slicing:
 
 
 @dataclass(frozen=True)
+class Block:
+    """What a block is made of, by which `plan` counts its tensors. The defaults are Llama's."""
+
+    # Linear layers, the output's last. Where attention has two, the first does the work of three.
+    attention: tuple[str, ...] = tuple(f"self_attn.{each}_proj" for each in "qkvo")
+    mlp: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+    biased: str | None = None  # a pattern for their names; attention_bias and mlp_bias overrule it
+    norm: Literal["layer", "rms", "fp32_rms"] = "rms"  # the last also applies its gain in fp32
+    norms_heads: bool = False  # each head's queries and keys
+    norms_outputs: bool = False  # those of the attention and the MLP
+
+
+@dataclass(frozen=True)
 class Family:
     """The names are those of the trunk's modules, and the defaults are Llama's."""
 
@@ -34,7 +48,7 @@ class Family:
     final_norm: str = "norm"
     stored_head: str = "lm_head"  # in files, where other programs look for it
     dropout_rates: tuple[str, ...] = ("attention_dropout",)  # in the config, attention's first
-    mlp_matrices: int = 3
+    block: Block = Block()
     # Its blocks run on `fast/block.py`, in place of Transformers' code, and so does the C decoder.
     has_own_blocks: bool = False
 
@@ -47,7 +61,7 @@ _GPT2 = Family(
     Slicing(r"mlp\.c_fc", r"(attn|mlp)\.c_proj", ("num_heads", "split_size"), joint=r"c_attn"),
     *("wte", "wpe", "drop", "h", "ln_f"),
     dropout_rates=("attn_pdrop", "resid_pdrop", "embd_pdrop"),
-    mlp_matrices=2,
+    block=Block(("attn.c_attn", "attn.c_proj"), ("mlp.c_fc", "mlp.c_proj"), ".", "layer"),
     has_own_blocks=True,
 )
 FAMILIES = {
@@ -57,6 +71,11 @@ FAMILIES = {
         title="GPT-Neo",
         slicing=Slicing(r"[qkv]_proj|mlp\.c_fc", r"out_proj|mlp\.c_proj", ("num_heads",)),
         dropout_rates=("attention_dropout", "resid_dropout", "embed_dropout"),
+        block=replace(
+            _GPT2.block,
+            attention=tuple(f"attn.attention.{each}_proj" for each in ("q", "k", "v", "out")),
+            biased="out_proj|mlp",
+        ),
     ),
     "gpt_bigcode": replace(
         _GPT2,
@@ -72,12 +91,18 @@ FAMILIES = {
         final_norm="final_layer_norm",
         stored_head="embed_out",
         dropout_rates=("attention_dropout", "hidden_dropout"),
-        mlp_matrices=2,
+        block=replace(
+            _GPT2.block,
+            attention=("attention.query_key_value", "attention.dense"),
+            mlp=("mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
+        ),
     ),
     "llama": Family("Llama"),
-    "qwen2": Family("Qwen2"),
-    "qwen3": Family("Qwen3"),
-    "gemma3_text": Family("Gemma 3"),
+    "qwen2": Family("Qwen2", block=Block(biased="[qkv]_proj")),
+    "qwen3": Family("Qwen3", block=Block(norms_heads=True)),
+    "gemma3_text": Family(
+        "Gemma 3", block=Block(norm="fp32_rms", norms_heads=True, norms_outputs=True)
+    ),
 }
 TITLES = ", ".join(family.title for family in FAMILIES.values())
 

@@ -20,7 +20,7 @@ def stage_costs(config: PreTrainedConfig, layers: list[int], block_size: int) ->
     width, size = config.hidden_size, families.head_size(config)
     inner = getattr(config, "n_inner", None) or getattr(config, "intermediate_size", None)
     queries, keys = config.num_attention_heads * size, families.key_value_heads(config) * size
-    mlp = FAMILIES[config.model_type].mlp_matrices * width * (inner or 4 * width)
+    mlp = len(FAMILIES[config.model_type].block.mlp) * width * (inner or 4 * width)
     block = 2 * width * (queries + keys) + mlp + block_size * queries
     costs = [float(count * block) for count in layers]
     costs[-1] += config.vocab_size * width

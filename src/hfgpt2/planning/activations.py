@@ -14,7 +14,8 @@ def kept_bytes(share: Share) -> float:
     setup, width = share.setup, share.setup.shape.width
     residual = setup.weight_bytes * width
     block = residual if setup.checkpointing == "full" else block_bytes(setup)
-    ends = 2 * residual + _mask_bytes(setup) * width * setup.shape.residual_dropout
+    final_norm = sum(_norm_bytes(setup, setup.weight_bytes)) * width + residual
+    ends = final_norm + _mask_bytes(setup) * width * setup.shape.residual_dropout
     return setup.tokens * (share.layers * block + ends)
 
 
@@ -22,9 +23,13 @@ def working_bytes(setup: Setup) -> float:
     """What the backward pass through one block needs on top of that."""
     shape = setup.shape
     again = block_bytes(setup) if setup.checkpointing == "full" else 0
+    # The softmax has a gradient on each side. By then, other scores that were kept are freed.
+    kept = _score_bytes(setup)
+    scores = max(4, 12 - sum(kept)) if kept else 0
     gradients = max(
-        2 * shape.inner * setup.compute_bytes + shape.width * setup.weight_bytes,
-        shape.heads * setup.length * 4 * bool(_score_bytes(setup)),
+        (1 + shape.wide_matrices) * shape.inner * setup.compute_bytes
+        + shape.width * setup.weight_bytes,
+        shape.heads * setup.length * scores,
     )
     return setup.tokens * (again + gradients)
 
@@ -37,39 +42,76 @@ def block_bytes(setup: Setup) -> float:
 def block_tensors(setup: Setup) -> list[int]:
     """A token's bytes in each tensor that a block keeps. The first is the block's input."""
     shape, size = setup.shape, setup.compute_bytes
-    is_selective = setup.checkpointing == "selective" and setup.has_fast_path
-    projected = [4 if _is_unfused_sdpa(setup) else size] * 3  # that works on fp32 copies
-    if _is_eager(setup) and (shape.kind == "gpt_neo" or not setup.is_stock):
-        projected = [4, 4, size]
-    elif shape.kind == "gpt2" and not _is_unfused_sdpa(setup):
-        projected = [3 * size]
-    # Both norms' inputs; then queries, keys, values and the attention's output.
-    narrow = [setup.weight_bytes] * 2 + projected + [size]
-    if not is_selective or setup.stage == 3:
-        narrow += [size] * 2  # the norms' outputs
+    narrow = _norm_bytes(setup, setup.weight_bytes) * 2
+    if shape.parallel_residual:
+        narrow.pop()
+    if setup.is_selective and narrow[0] != setup.weight_bytes:
+        narrow = [setup.weight_bytes] * 2 + narrow  # their outputs are made again from these
+    narrow += _norm_bytes(setup, size) * 2 * shape.block.norms_outputs
+    readers = len(shape.attention_matrices) - 1 + shape.wide_matrices  # of the two norms' outputs
+    if not setup.is_selective or setup.stage == 3:
+        # Autocast makes each layer a copy, unless our own blocks have cast it for them all.
+        is_copied = setup.autocasts and (setup.is_stock or not shape.has_own_blocks)
+        narrow += [size] * (readers if is_copied else 2)
     if shape.residual_dropout:
         narrow += [_mask_bytes(setup)] * 2
-    wide = [size] * (2 * shape.wide_matrices - is_selective)
+    wide = [size] * (shape.wide_matrices + (not setup.is_selective))
+    if shape.wide_matrices > 1 and not (setup.fuses_layers or setup.is_selective):
+        wide += [size]  # the activated gate
     if shape.spelled_out_gelu and not setup.is_fused:
         wide += [size] + [_upcast_bytes(setup)] * 2
     if setup.lora_drops:  # each adapter keeps a copy of its input, and a mask
         dropped = [size, size if setup.on_cpu else 1]
-        narrow, wide = narrow + 3 * dropped, wide + dropped
+        narrow, wide = narrow + (readers + 1) * dropped, wide + dropped
+    head_norms = _norm_bytes(setup, size) * shape.block.norms_heads
     kinds = (
         (narrow, shape.width),
         (wide, shape.inner),
+        (head_norms, shape.queries),
+        (head_norms, shape.keys),
         (_score_bytes(setup), shape.heads * setup.length),
     )
-    return [each * elements for sizes, elements in kinds for each in sizes]
+    tensors = [each * elements for sizes, elements in kinds for each in sizes]
+    return [*tensors, *_projections(setup), size * shape.queries]  # and the attention's output
+
+
+def _norm_bytes(setup: Setup, given: int) -> list[int]:
+    """What a norm keeps for each element of an input of `given` bytes."""
+    norm = setup.shape.block.norm
+    if norm == "layer" or setup.fuses_layers:
+        return [given]
+    # Transformers keeps the input in fp32 and, for the gain's gradient, the normed input.
+    return [4] if setup.lora_rank else [4, given if norm == "rms" else 4]
+
+
+def _projections(setup: Setup) -> list[int]:
+    """A token's bytes in the queries, keys and values that attention keeps."""
+    shape, size = setup.shape, setup.compute_bytes
+    queries = shape.queries
+    keys = queries if _repeats_keys(setup) else shape.keys
+    if _is_unfused_sdpa(setup):
+        return [4 * queries] * 3  # it works on fp32 copies
+    if _is_eager(setup):
+        is_fp32 = shape.kind == "gpt_neo" or not setup.has_stock_attention
+        if is_fp32 or shape.kind != "gpt2":
+            return [(4 if is_fp32 else size) * queries] * 2 + [size * queries]
+    if not shape.is_joint:
+        return [size * queries, size * keys, size * keys]
+    # The values are a view of the joint layer's output, which so stays whole.
+    whole = size * (queries + 2 * shape.keys)
+    if not shape.is_rotary:
+        return [whole]
+    # Rotating puts the heads first. PyTorch's kernels follow that in their output, which is copied.
+    is_copied = _is_sdpa(setup) or not setup.on_cpu
+    return [whole, size * queries, size * keys] + [size * queries] * is_copied
 
 
 def moved_bytes(setup: Setup) -> float:
     """What a block's small kernels read and write for one token, forward and backward."""
     shape, size = setup.shape, setup.compute_bytes
-    is_selective = setup.checkpointing == "selective" and setup.has_fast_path
     # Passes over a tensor: norms, sums, joins and dropout; then the activation and its bias.
-    narrow = 38 + 10 * shape.residual_dropout + 4 * is_selective
-    wide = size * (6 + 2 * is_selective + 8 * (shape.wide_matrices - 1))
+    narrow = 38 + 10 * shape.residual_dropout + 4 * setup.is_selective
+    wide = size * (6 + 2 * setup.is_selective + 8 * (shape.wide_matrices - 1))
     if shape.spelled_out_gelu and not setup.is_fused:
         wide = 55 * _upcast_bytes(setup)
     scores = 6 * sum(_score_bytes(setup)) * shape.heads * setup.length
@@ -99,8 +141,10 @@ def head_bytes(share: Share, tokens: int, *, learning: bool) -> float:
 def evaluation_bytes(share: Share) -> float:
     setup, shape = share.setup, share.setup.shape
     tokens = (setup.own_eval_batch or setup.micro_batch) * setup.length
-    wide = shape.inner * (2 if setup.is_fused or not shape.spelled_out_gelu else 4)
-    scores = 2 * 4 * shape.heads * setup.length * _is_eager(setup)
+    is_spelled_out = shape.spelled_out_gelu and not setup.is_fused
+    wide = shape.inner * (4 if is_spelled_out else 1 + shape.wide_matrices)
+    is_quadratic = _is_eager(setup) or (_is_unfused_sdpa(setup) and not setup.on_cpu)
+    scores = 2 * 4 * shape.heads * setup.length * is_quadratic
     block = (6 * shape.width + wide) * setup.compute_bytes + scores
     return max(tokens * block, head_bytes(share, tokens, learning=False))
 
@@ -123,20 +167,41 @@ def _is_eager(setup: Setup) -> bool:
     return setup.attention == "eager" or stock.get(setup.shape.kind, False)
 
 
+def _has_flash(setup: Setup) -> bool:
+    return setup.cluster.card.has_flash_attention and setup.compute_bytes == 2
+
+
+def _is_sdpa(setup: Setup) -> bool:
+    is_asked = setup.is_stock or setup.attention == "sdpa"
+    return not _is_eager(setup) and (is_asked or not (setup.on_cpu or _has_flash(setup)))
+
+
+def _repeats_keys(setup: Setup) -> bool:
+    """Our sdpa has a copy of shared keys for each head. One head of keys needs only a view."""
+    shape = setup.shape
+    return _is_sdpa(setup) and not setup.is_stock and shape.keys * shape.heads > shape.queries
+
+
 def _is_unfused_sdpa(setup: Setup) -> bool:
-    """On the CPU, sdpa's own fused kernel has no dropout."""
-    is_sdpa = not _is_eager(setup) and (setup.is_stock or setup.attention == "sdpa")
-    return is_sdpa and setup.on_cpu and setup.shape.attention_dropout
+    """On the CPU, sdpa's own fused kernel has no dropout. On a card, only its flash kernel takes
+    the shared keys that Transformers gives it."""
+    shape = setup.shape
+    if setup.on_cpu:
+        return _is_sdpa(setup) and shape.attention_dropout
+    shares_keys = setup.is_stock and shape.keys < shape.queries
+    return _is_sdpa(setup) and shares_keys and not _has_flash(setup)
 
 
 def _score_bytes(setup: Setup) -> list[int]:
     """The tensors kept for each pair of a query and a key. Flash kernels keep none."""
     if _is_unfused_sdpa(setup):
-        return [4] * 3  # the softmax, the mask and their product
+        # The softmax, and dropout's mask and product.
+        return [4, 4 if setup.on_cpu else 1, 4] if setup.shape.attention_dropout else [4]
     if not _is_eager(setup):
         return []
     size = setup.compute_bytes
-    is_fp32 = setup.shape.kind == "gpt_neo" or not setup.is_stock or setup.autocasts
+    is_narrow = setup.is_stock and (setup.shape.kind == "gpt2" or not setup.shape.family)
+    is_fp32 = not is_narrow or setup.autocasts
     softmax = 4 if is_fp32 else size
     if setup.shape.attention_dropout:
         return [softmax, size if setup.on_cpu else 1, size]

@@ -12,6 +12,7 @@ from hfgpt2.planning.setup import Setup, Share
 # From these sizes up a tensor has pages of its own: with pages.cpp, and with glibc.
 _PAGE_BYTES, _MAPPED_BYTES = 2 * 2**20, 32 * 2**20
 _HEAP_GAPS = 0.22  # measured, as a share of the tensors in the heap
+_ROTARY_GAPS = 2  # measured, in tensors
 
 
 def activation_waste(share: Share) -> float:
@@ -21,7 +22,7 @@ def activation_waste(share: Share) -> float:
     in_heap = sum(size for size in sizes if _is_in_heap(setup, size))
     padding = sum(_padding(setup, size) for size in sizes)
     if setup.checkpointing != "full":
-        return blocks * (_HEAP_GAPS * in_heap + padding)
+        return blocks * (_HEAP_GAPS * in_heap + _rotary_gaps(setup) + padding)
     # A recomputed block's tensors are freed, but only small ones can use their place again.
     return (_HEAP_GAPS * blocks + 1) * in_heap + padding + blocks * _padding(setup, sizes[0])
 
@@ -32,13 +33,30 @@ def idle_heap(share: Share) -> float:
     in_heap = sum(size for size in _block_sizes(setup) if _is_in_heap(setup, size))
     # The backward pass works on about one block more.
     kept = 1 if setup.checkpointing == "full" else blocks
-    heap = (kept + 1 + _HEAP_GAPS * blocks) * in_heap
-    if setup.stage < 2:  # whole gradients move in
-        sizes = (
-            (n, setup.weight_bytes * math.prod(size)) for n, size, _ in share.trained_tensors()
-        )
-        heap -= sum(number * size for number, size in sizes if _is_in_heap(setup, size))
-    return max(0, heap)
+    heap = (kept + 1 + _HEAP_GAPS * blocks) * in_heap + kept * _rotary_gaps(setup)
+    return max(0, heap - _gradients_in_heap(share))
+
+
+def idle_gradients(share: Share) -> float:
+    """Where small gradients were: resident in the next pass, and of use only to small tensors."""
+    setup, blocks = share.setup, share.in_flight * share.layers
+    in_heap = sum(size for size in _block_sizes(setup) if _is_in_heap(setup, size))
+    kept = 1 if setup.checkpointing == "full" else blocks
+    return max(0, _gradients_in_heap(share) - kept * in_heap)
+
+
+def _gradients_in_heap(share: Share) -> int:
+    """From stage 2 on, they move at once into one large tensor."""
+    setup = share.setup
+    sizes = ((n, setup.weight_bytes * math.prod(size)) for n, size, _ in share.trained_tensors())
+    return sum(n * size for n, size in sizes if setup.stage < 2 and _is_in_heap(setup, size))
+
+
+def _rotary_gaps(setup: Setup) -> int:
+    """Of one block. Rotating the queries and keys makes and frees several tensors of their size."""
+    shape = setup.shape
+    sizes = (setup.tokens * setup.compute_bytes * each for each in (shape.queries, shape.keys))
+    return _ROTARY_GAPS * shape.is_rotary * sum(size for size in sizes if _is_in_heap(setup, size))
 
 
 def weight_padding(share: Share, *, frozen: bool = False) -> float:
@@ -47,6 +65,11 @@ def weight_padding(share: Share, *, frozen: bool = False) -> float:
     tensors = share.model_tensors() if frozen else share.trained_tensors()
     each = setup.compute_bytes if frozen else setup.weight_bytes
     return sum(number * _padding(setup, each * math.prod(size)) for number, size, _ in tensors)
+
+
+def spares_unwritten(setup: Setup) -> bool:
+    """Whether a tensor costs nothing until it is written. pages.cpp gives it used pages."""
+    return setup.on_cpu and not setup.fused_kernels
 
 
 def _block_sizes(setup: Setup) -> list[int]:

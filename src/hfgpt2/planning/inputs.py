@@ -28,6 +28,9 @@ logger = logging.getLogger(__name__)
 _SHIPPED = {
     "nferruz/protgpt2": "protgpt2",
     "eleutherai/gpt-neo-2.7b": "gpt-neo-2.7b",
+    "huggingfacetb/smollm2-135m": "smollm2-135m",
+    "huggingfacetb/smollm2-135m-instruct": "smollm2-135m",
+    "qwen/qwen3-0.6b": "qwen3-0.6b",
     **{f"openai-community/gpt2{size}": f"gpt2{size}" for size in ("", "-medium", "-large", "-xl")},
 }
 _FAST_CARD = 100_000  # tokens a second, as `train` guesses under a time budget
@@ -83,7 +86,7 @@ def planned_setup(settings: Settings, config: PreTrainedConfig, cluster: Cluster
     limits = (steps and steps * setup.accumulation * setup.tokens, seconds and seconds * _FAST_CARD)
     elements = min(filter(None, limits), default=0) * setup.shape.layers * setup.shape.width
     saved = seconds_saved_by_compiling(elements, 1e9 * cluster.card.memory_gb_per_second)
-    can_compile = setup.fused_kernels and setup.has_fast_path and cluster.card.has_triton
+    can_compile = setup.fuses_layers and not setup.has_stock_attention and cluster.card.has_triton
     return dataclasses.replace(setup, compiled=can_compile and saved >= COMPILING_SECONDS)
 
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from hfgpt2.planning import activations, allocators
 from hfgpt2.planning.setup import Share
+from hfgpt2.planning.shape import count
 from hfgpt2.storage.shards import SHARD_BYTES
 
 MIB = 2**20
 # Python and the libraries, as a run of a tiny model on the CPU has them.
-_RUNTIME_BYTES, _DEEPSPEED_BYTES = 555 * MIB, 30 * MIB
+_RUNTIME_BYTES, _DEEPSPEED_BYTES = 600 * MIB, 30 * MIB
 # Not measured: what CUDA's libraries add on the host, and cuBLAS's workspaces on the card.
 _CUDA_HOST_BYTES, _WORKSPACE_BYTES = 1024 * MIB, 64 * MIB
 _STAGE_0_BUCKET = 500_000_000
@@ -63,6 +64,8 @@ class RankMemory:
         self.bucket = setup.zero_size("reduce_bucket_size") if self.stage else 0
         # Stages 1 and 2 have theirs only in the backward pass, and two where it overlaps.
         self.buckets = (1 + setup.overlaps) * self.bucket * (self.hooks in (1, 2))
+        # They copy their own gradients into one tensor, which is made when a bucket is first full.
+        self.reserves_shard = not (self.offloads or allocators.spares_unwritten(setup))
         if setup.on_cpu:  # pages that are never written cost nothing
             self.bucket = min(self.bucket, self.trained)
             self.buckets = min(self.buckets, self.trained)
@@ -154,8 +157,8 @@ class RankMemory:
         if self.swaps:
             swapped = state.optimizer + 4 * own
             self.nvme_bytes += swapped
-            count = setup.offload("optimizer")["buffer_count"]
-            state = Parts(gradients=size * own, buffers=4 * self.group * count)
+            groups = setup.offload("optimizer")["buffer_count"]
+            state = Parts(gradients=size * own, buffers=4 * self.group * groups)
         elif self.stage < 3:
             device += Parts(buffers=size * self.largest)
             state += Parts(gradients=size * own * self.accumulates)
@@ -213,8 +216,8 @@ class RankMemory:
         if self.hooks == 2:
             return Parts(gradients=size * self._held() * (self.accumulates + complete))
         whole = (size * self.trained + self.padding) * (self.accumulates or complete)
-        # Stage 1 copies its own part out of the whole, which on the CPU replaces it page by page.
-        copied = self.hooks == 1 and complete and not (self.offloads or self.setup.on_cpu)
+        # Without overlap, stage 1 has the whole before it copies any.
+        copied = self.hooks == 1 and complete and self.reserves_shard and not self.setup.overlaps
         return Parts(gradients=whole + size * own * copied)
 
     def _held(self) -> float:
@@ -238,7 +241,9 @@ class RankMemory:
 
     def _forward(self) -> Parts:
         kept = self.share.in_flight * activations.kept_bytes(self.share)
-        own = Parts(activations=kept, buffers=allocators.activation_waste(self.share))
+        waste = allocators.activation_waste(self.share)
+        waste += allocators.idle_gradients(self.share) * (not self.accumulates)
+        own = Parts(activations=kept, buffers=waste)
         return own + self._casts() + self._gathered() + self._gradients(complete=False)
 
     def _loss(self) -> _Pair:
@@ -254,10 +259,19 @@ class RankMemory:
             gradients=self.size * self._head_gradient(),
             buffers=self.size * self.buckets,
         )
-        if self.hooks in (1, 2) and not (self.setup.on_cpu or self.offloads):
-            # The shard's gradients have their place from the first bucket on.
-            working += Parts(gradients=self.size * self._held() * self.setup.overlaps)
-        return self._forward() + working, _NOTHING
+        begun = self._forward() + working
+        if self.reserves_shard and (self.hooks == 2 or (self.hooks == 1 and self.setup.overlaps)):
+            reserved = Parts(gradients=self.size * self._held(), activations=-self._first_freed())
+            begun += reserved if reserved.total > 0 else _NOTHING
+        return begun, _NOTHING
+
+    def _first_freed(self) -> float:
+        """The activations of the blocks whose gradients fill the first bucket."""
+        share = self.share
+        room = max(0, self.bucket - self._head_gradient() * (not share.is_tied))
+        each = count(self.setup.adapters or self.setup.shape.block_matrices)
+        blocks = min(share.layers, room // each)
+        return activations.kept_bytes(share) * blocks / max(1, share.layers)
 
     def _backward_ends(self) -> _Pair:
         setup, share = self.setup, self.share
@@ -324,4 +338,4 @@ class RankMemory:
             # The embedding comes first, so it is never gathered beside a full file.
             gathered = max(largest + gathered - held, copies * 4 * self.matrix)
         kept = self._gathered() if setup.evaluates else _NOTHING
-        return Parts(buffers=gathered) + kept, Parts(buffers=held)
+        return Parts(buffers=gathered) + kept + self.idle_heap, Parts(buffers=held)

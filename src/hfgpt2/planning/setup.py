@@ -96,7 +96,8 @@ class Setup:
         is_wanted = self.fused_kernels if self.cuda_graphs is None else self.cuda_graphs
         return is_wanted and not (
             self.on_cpu
-            or self.is_stock
+            or self.has_stock_attention
+            or self.shape.caps_logits
             or self.stage == 3
             or self.zero.offload_optimizer
             or self.pipeline_stages > 1
@@ -140,7 +141,7 @@ class Setup:
 
     @property
     def has_fast_path(self) -> bool:
-        return self.shape.kind in ("gpt2", "gpt_neo") and self.head == Head.CAUSAL
+        return self.shape.family is not None and self.head == Head.CAUSAL
 
     @property
     def is_stock(self) -> bool:
@@ -149,13 +150,26 @@ class Setup:
         return not self.has_fast_path or (is_plain and not self.fused_kernels)
 
     @property
+    def has_stock_attention(self) -> bool:
+        return self.is_stock or (self.attention == "eager" and not self.shape.has_own_blocks)
+
+    @property
     def is_fused(self) -> bool:
         """Whether GELU and dropout are ours, as they are in any masked model or classifier."""
         return self.fused_kernels and (self.has_fast_path or self.head != Head.CAUSAL)
 
     @property
+    def fuses_layers(self) -> bool:
+        """Whether RMS norms and gated activations are ours too."""
+        return self.fused_kernels and self.has_fast_path
+
+    @property
+    def is_selective(self) -> bool:
+        return self.checkpointing == "selective" and self.has_fast_path
+
+    @property
     def chunks_loss(self) -> bool:
-        return self.is_fused and self.has_fast_path and not self.needs_logits
+        return self.fuses_layers and not (self.needs_logits or self.shape.caps_logits)
 
     @property
     def adapters(self) -> list[Size]:
@@ -256,6 +270,8 @@ def _partition(shape: Shape, stages: int, length: int) -> tuple[int, ...]:
         intermediate_size=shape.inner,
         num_hidden_layers=shape.layers,
         num_attention_heads=shape.heads,
+        num_key_value_heads=shape.heads * shape.keys // shape.queries,
+        head_dim=shape.queries // shape.heads,
         vocab_size=shape.vocabulary,
     )
     return tuple(stage_layers(sizes, stages, length))

@@ -66,7 +66,7 @@ def _pass_seconds(share: Share) -> float:
     setup, shape, card = share.setup, share.setup.shape, share.setup.cluster.card
     products = 2 if setup.lora_rank else 3  # frozen weights need no gradient
     again = setup.checkpointing == "full"
-    attention = 2 * setup.length * shape.width * (3.5 + again) / card.attention_share
+    attention = 2 * setup.length * shape.queries * (3.5 + again) / card.attention_share
     block = 2 * count(shape.block_matrices) * (products + again) + attention
     scored = share.has_head * (setup.masked_share if setup.task == "mlm" else 1)
     head = math.prod(shape.embedding)
