@@ -34,6 +34,7 @@ class Case:
 
 
 STOCK = "--attention sdpa --fused_kernels false"
+EAGER = "--attention eager --fused_kernels false"
 ACCUMULATE = "--gradient_accumulation_steps 2"
 PIPELINE = f"--pipeline_stages 2 {ACCUMULATE}"
 
@@ -87,7 +88,7 @@ OTHER_BERT = Shape("bert", 6, 384, 21128)
 CALIBRATION = [
     Case(SMALL, 1, 512, "--deepspeed zero2"),
     Case(MIDDLE, 2, 512),
-    Case(LONG, 2, 1024, "--attention eager --fused_kernels false"),
+    Case(LONG, 2, 1024, EAGER),
     Case(SHORT, 1, 128, "--deepspeed zero3 --max_steps 3"),
     Case(SMALL, 1, 256, "--optim sm3 --checkpointing full"),
     Case(SMALL, 2, 512, "--lora_rank 16 --precision bf16"),
@@ -108,6 +109,13 @@ CALIBRATION = [
     Case(OTHER_NEO, 1, 128, "--precision bf16", ranks=2, from_scratch=True),
     Case(OTHER_BERT, 6, 384, "--task mlm --deepspeed zero2 --checkpointing off"),
     Case(Shape("gpt2", 9, 640, 4000), 3, 700, "--deepspeed zero2 --precision fp32"),
+    Case(Shape("llama", 10, 384, 14000), 2, 768),
+    Case(Shape("llama", 6, 384, 9000), 2, 512, f"{STOCK} --precision bf16"),
+    Case(Shape("qwen2", 5, 512, 30000), 3, 512, "--deepspeed zero2"),
+    Case(Shape("qwen3", 8, 384, 24000), 3, 640, "--precision bf16 --checkpointing selective"),
+    Case(Shape("gemma3_text", 6, 384, 40000), 2, 768, "--lora_rank 16 --precision bf16"),
+    Case(Shape("gpt_neox", 6, 448, 18000), 4, 448, "--deepspeed zero3"),
+    Case(Shape("gpt_bigcode", 8, 448, 11000), 4, 512, "--precision bf16"),
 ]
 
 LEXICAL = Shape("gpt2", 5, 896, 40000)
@@ -134,17 +142,18 @@ HELD_OUT = [
     Case(PLAIN, 5, 320, "--optim sm3 --checkpointing selective", from_scratch=True),
     Case(PLAIN, 3, 384, f"{STOCK} --deepspeed zero2"),
     Case(TALL, 7, 448, "--deepspeed zero1 --checkpointing off"),
-    Case(THIRD_NEO, 1, 1280, "--attention eager --fused_kernels false --checkpointing full"),
+    Case(Shape("gpt_neo", 6, 576, 13000), 1, 1152, f"{EAGER} --checkpointing full"),
     Case(LEXICAL, 3, 384, "--lora_rank 32 --deepspeed zero2"),
     Case(MEGATRON, 4, 192, "--task mlm --precision bf16"),
     Case(THIRD_BERT, 8, 128, "--task classification --deepspeed zero2 --checkpointing off"),
     Case(PLAIN, 6, 160, "--task classification"),
     Case(Shape("gpt2", 7, 576, 6000), 2, 900, "--deepspeed zero1 --precision fp32"),
-    Case(Shape("llama", 10, 384, 14000), 2, 768),
-    Case(Shape("llama", 6, 384, 9000), 2, 512, f"{STOCK} --precision bf16"),
-    Case(Shape("qwen2", 5, 512, 30000), 3, 512, "--deepspeed zero2"),
-    Case(Shape("qwen3", 8, 384, 24000), 3, 640, "--precision bf16 --checkpointing selective"),
-    Case(Shape("gemma3_text", 6, 384, 40000), 2, 768, "--lora_rank 16 --precision bf16"),
-    Case(Shape("gpt_neox", 6, 448, 18000), 4, 448, "--deepspeed zero3"),
-    Case(Shape("gpt_bigcode", 8, 448, 11000), 4, 512, "--precision bf16"),
+    Case(Shape("llama", 7, 512, 21000), 2, 576, "--deepspeed zero2 --precision fp32"),
+    Case(Shape("llama", 14, 256, 12000), 3, 512, f"--precision bf16 {ACCUMULATE}"),
+    Case(Shape("qwen2", 6, 384, 45000), 1, 1024, "--lora_rank 8"),
+    Case(Shape("qwen3", 5, 512, 16000), 3, 448, "--deepspeed zero3"),
+    Case(Shape("qwen3", 7, 256, 10000), 2, 640, STOCK),
+    Case(Shape("gemma3_text", 8, 256, 50000), 2, 640, "--checkpointing selective"),
+    Case(Shape("gpt_neox", 9, 320, 26000), 3, 576),
+    Case(Shape("gpt_bigcode", 5, 576, 15000), 3, 640, "--deepspeed zero1 --checkpointing full"),
 ]

@@ -25,6 +25,7 @@ from hfgpt2.settings.sources.spellings import ALIASES
 from hfgpt2.settings.train_flags import train_flags
 from hfgpt2.storage import atomic
 from hfgpt2.tasks.base import task_named
+from hfgpt2.tasks.choosing import with_chosen_task
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ def make_report(argv: list[str]) -> tuple[Report, bool]:
     cluster = _cluster(options, use_cpu=bool(early.get("use_cpu")))
     for_train = {name: value for name, value in given.items() if name not in own}
     settings = resolve(for_train, machine=cluster.machine)
+    if _has_local_data(settings):  # nothing is downloaded for a plan
+        settings = with_chosen_task(settings)
     setup = _setup(settings, cluster)
 
     plans = search.alternatives(setup)
@@ -79,6 +82,12 @@ def make_report(argv: list[str]) -> tuple[Report, bool]:
     others = search.tips(best) if best else search.remedies(setup)
     steps, budget = planned_steps(settings, setup), settings.run.budget_seconds
     return Report(plans[0], best, added, command, others, steps, budget), settings.run.json
+
+
+def _has_local_data(settings: Settings) -> bool:
+    data = settings.data
+    files = [*data.train_file, *data.validation_file, *filter(None, [data.dataset_name])]
+    return bool(files) and all(user_path(name).exists() for name in files)
 
 
 def _with_recipe(given: dict[str, Any]) -> dict[str, object]:
@@ -124,7 +133,7 @@ def _setup(settings: Settings, cluster: Cluster) -> Setup:
     if task_named(setup.task).learns_rows and not settings.data.block_size:
         logger.warning(
             "planning for rows of %d tokens. If yours are shorter, give the longest as "
-            "--block_size.",
+            "--block_size, or train with --auto_fit, which measures them.",
             setup.length,
         )
     if not setup.shape.is_known:

@@ -37,6 +37,18 @@ DEFAULT_BLOCK_SIZE = 1024
 
 
 @dataclass(frozen=True)
+class RowSizes:
+    """What a plan can know of rows that differ in length."""
+
+    # In the largest micro-batch of so many rows, the tokens with their padding.
+    most_tokens: Callable[[int], int]
+    most_targets: Callable[[int], int]
+    # Of one row.
+    mean_tokens: float
+    mean_targets: float
+
+
+@dataclass(frozen=True)
 class Corpus:
     train: TrainData | None
     validation: Examples | None
@@ -50,6 +62,7 @@ class Corpus:
     isolated: bool = False  # whether a batch's line holds sequences that must not see each other
     chat_template: ChatTemplate | None = None  # if the examples were written with one
     start_id: int | None = None  # the token that every block of text is made to begin with
+    row_sizes: RowSizes | None = None
 
 
 def load_corpus(

@@ -2,7 +2,6 @@
 
 import math
 
-from hfgpt2.models.heads import Head
 from hfgpt2.planning.setup import Setup, Share
 
 # As in kernels/loss.py.
@@ -45,7 +44,7 @@ def block_tensors(setup: Setup) -> list[int]:
     narrow = _norm_bytes(setup, setup.weight_bytes) * 2
     if shape.parallel_residual:
         narrow.pop()
-    if setup.is_selective and narrow[0] != setup.weight_bytes:
+    if setup.remakes_activations and narrow[0] != setup.weight_bytes:
         narrow = [setup.weight_bytes] * 2 + narrow  # their outputs are made again from these
     narrow += _norm_bytes(setup, size) * 2 * shape.block.norms_outputs
     readers = len(shape.attention_matrices) - 1 + shape.wide_matrices  # of the two norms' outputs
@@ -55,7 +54,7 @@ def block_tensors(setup: Setup) -> list[int]:
         narrow += [size] * (readers if is_copied else 2)
     if shape.residual_dropout:
         narrow += [_mask_bytes(setup)] * 2
-    wide = [size] * (shape.wide_matrices + (not setup.is_selective))
+    wide = [size] * (shape.wide_matrices + (not setup.remakes_activations))
     if shape.wide_matrices > 1 and not (setup.fuses_layers or setup.is_selective):
         wide += [size]  # the activated gate
     if shape.spelled_out_gelu and not setup.is_fused:
@@ -111,25 +110,49 @@ def moved_bytes(setup: Setup) -> float:
     shape, size = setup.shape, setup.compute_bytes
     # Passes over a tensor: norms, sums, joins and dropout; then the activation and its bias.
     narrow = 38 + 10 * shape.residual_dropout + 4 * setup.is_selective
-    wide = size * (6 + 2 * setup.is_selective + 8 * (shape.wide_matrices - 1))
+    wide = size * (6 + 2 * setup.remakes_activations)
     if shape.spelled_out_gelu and not setup.is_fused:
         wide = 55 * _upcast_bytes(setup)
     scores = 6 * sum(_score_bytes(setup)) * shape.heads * setup.length
     return narrow * setup.weight_bytes * shape.width + wide * shape.inner + scores
 
 
+def unfused_bytes(setup: Setup) -> float:
+    """The same, for the small kernels that GPT-2's block does not have."""
+    shape, size, residual = setup.shape, setup.compute_bytes, setup.weight_bytes
+    rotated = 30 * residual * (shape.queries + shape.keys) * shape.is_rotary
+    gated = (10 + 3 * setup.remakes_activations) * size * shape.inner * (shape.wide_matrices - 1)
+    # Each further layer that reads a norm's output adds a gradient to it, and under autocast a copy.
+    readers = len(shape.attention_matrices) + shape.wide_matrices - 3
+    shared = readers * (3 * residual + 12 * setup.autocasts) * shape.width
+    repeated = 4 * size * (shape.queries + shape.keys) * _repeats_keys(setup)
+    head_norms = 8 * size * (shape.queries + shape.keys) * shape.block.norms_heads
+    return rotated + gated + shared + repeated + head_norms + 120 * sum(spelled_out_norms(setup))
+
+
+def spelled_out_norms(setup: Setup) -> list[int]:
+    """The widths of a block's RMS norms that take a dozen kernels in fp32, instead of one."""
+    shape, block = setup.shape, setup.shape.block
+    of_heads = [shape.queries, shape.keys] * block.norms_heads
+    if block.norm == "layer":
+        return []
+    if block.norm == "rms" and setup.fuses_layers and not setup.on_cpu:
+        return of_heads * setup.autocasts  # PyTorch's one kernel takes no mixed types
+    return [shape.width] * (2 + 2 * block.norms_outputs) + of_heads
+
+
 def head_bytes(share: Share, tokens: int, *, learning: bool) -> float:
-    """The logits and their like, at their most."""
+    """The logits and their like, at their most, for a batch of so many tokens."""
     setup = share.setup
+    scored = setup.most_scored(setup.micro_batch) * tokens / setup.tokens
     size, vocabulary = setup.compute_bytes, setup.shape.vocabulary
     if not share.has_head:
         return 0
     if not setup.chunks_loss:
-        scored = tokens * (setup.masked_share if setup.head == Head.MASKED else 1)
         # Log-probabilities and two gradients; or the logits, in fp32 too, and log-probabilities.
         return scored * vocabulary * (12 if learning else 8 + 2 * (size == 2))
     most = (_CPU_CHUNK_LOGITS if setup.on_cpu else _GPU_CHUNK_LOGITS) // vocabulary
-    chunk = min(tokens, most, _MAX_CHUNK_TOKENS) * vocabulary
+    chunk = min(scored, most, _MAX_CHUNK_TOKENS) * vocabulary
     if size == 4:
         return 4 * chunk
     # Evaluation on a card, and a card without Triton, take an fp32 copy.
@@ -140,7 +163,7 @@ def head_bytes(share: Share, tokens: int, *, learning: bool) -> float:
 
 def evaluation_bytes(share: Share) -> float:
     setup, shape = share.setup, share.setup.shape
-    tokens = (setup.own_eval_batch or setup.micro_batch) * setup.length
+    tokens = setup.most_tokens(setup.own_eval_batch or setup.micro_batch)
     is_spelled_out = shape.spelled_out_gelu and not setup.is_fused
     wide = shape.inner * (4 if is_spelled_out else 1 + shape.wide_matrices)
     is_quadratic = _is_eager(setup) or (_is_unfused_sdpa(setup) and not setup.on_cpu)
@@ -183,8 +206,8 @@ def _repeats_keys(setup: Setup) -> bool:
 
 
 def _is_unfused_sdpa(setup: Setup) -> bool:
-    """On the CPU, sdpa's own fused kernel has no dropout. On a card, only its flash kernel takes
-    the shared keys that Transformers gives it."""
+    """On the CPU, sdpa's own fused kernel has no dropout. On a card, up to PyTorch 2.13, only its
+    flash kernel takes the shared keys that Transformers gives it."""
     shape = setup.shape
     if setup.on_cpu:
         return _is_sdpa(setup) and shape.attention_dropout

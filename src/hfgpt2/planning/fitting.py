@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
+from hfgpt2.data.corpus import RowSizes
 from hfgpt2.parallel.launcher import place
 from hfgpt2.planning import report
 from hfgpt2.planning.cluster import this_cluster
@@ -27,26 +28,34 @@ _BY_HAND = (
 
 
 def fitted_settings(
-    settings: Settings, config: PreTrainedConfig, longest_row: int | None = None
+    settings: Settings,
+    config: PreTrainedConfig,
+    longest_row: int | None = None,
+    *,
+    rows: RowSizes | None = None,
 ) -> Settings:
     """What --auto_fit makes of these settings."""
-    changes = _fitted_values(settings, config, longest_row)
+    changes = _fitted_values(settings, config, longest_row, rows)
     return with_changes(settings, changes, "auto_fit") if changes else settings
 
 
 def fitted_flags(
-    settings: Settings, config: PreTrainedConfig, longest_row: int | None = None
+    settings: Settings,
+    config: PreTrainedConfig,
+    longest_row: int | None = None,
+    *,
+    rows: RowSizes | None = None,
 ) -> list[str]:
     """The same, as words for a command line."""
-    return words_of(_fitted_values(settings, config, longest_row))
+    return words_of(_fitted_values(settings, config, longest_row, rows))
 
 
 def _fitted_values(
-    settings: Settings, config: PreTrainedConfig, longest_row: int | None
+    settings: Settings, config: PreTrainedConfig, longest_row: int | None, rows: RowSizes | None
 ) -> dict[str, object]:
     """The flags of the fastest settings that fit, or else of those that come nearest. They depend
     only on the settings, the config and the machine's whole memory."""
-    if not (setup := _setup(settings, config, longest_row)):
+    if not (setup := _setup(settings, config, longest_row, rows)):
         if settings.trainer.do_train:
             logger.warning("--auto_fit changes nothing: the config does not give the model's size.")
         return {}
@@ -66,9 +75,13 @@ def _fitted_values(
 
 
 def warn_if_too_large(
-    settings: Settings, config: PreTrainedConfig, longest_row: int | None = None
+    settings: Settings,
+    config: PreTrainedConfig,
+    longest_row: int | None = None,
+    *,
+    rows: RowSizes | None = None,
 ) -> None:
-    setup = _setup(settings, config, longest_row)
+    setup = _setup(settings, config, longest_row, rows)
     if not setup or (plan := plan_of(setup)).fits:
         return
     if better := fastest(alternatives(setup)):
@@ -84,13 +97,15 @@ def memory_advice(
     config: PreTrainedConfig,
     longest_row: int | None = None,
     fitted: Settings | None = None,
+    *,
+    rows: RowSizes | None = None,
 ) -> str:
     """What to add to the command that gave `settings`, which --auto_fit made into `fitted`."""
     if not settings.trainer.do_train:
         return "Lower --per_device_eval_batch_size or --block_size."
-    if not (setup := _setup(settings, config, longest_row)):
+    if not (setup := _setup(settings, config, longest_row, rows)):
         return _BY_HAND
-    given = plan_of(_setup(fitted or settings, config, longest_row) or setup)
+    given = plan_of(_setup(fitted or settings, config, longest_row, rows) or setup)
     smaller = [plan for plan in alternatives(setup) if plan.fullness <= _SMALLER * given.fullness]
     clearly = [plan for plan in smaller if plan.fullness <= _CLEARLY_SMALLER * given.fullness]
     chosen = fastest(clearly) or (leanest(smaller) if smaller else None)
@@ -109,14 +124,16 @@ def memory_advice(
     )
 
 
-def _setup(settings: Settings, config: PreTrainedConfig, longest_row: int | None) -> Setup | None:
-    """A classifier's rows are padded only to each other, and are often far shorter than a block."""
+def _setup(
+    settings: Settings, config: PreTrainedConfig, longest_row: int | None, rows: RowSizes | None
+) -> Setup | None:
+    """Rows are packed, or padded only to each other, and are often far shorter than a block."""
     if not settings.trainer.do_train:
         return None
     here = place()
     cluster = this_cluster(settings.device_type, here.local_size, here.world_size)
     setup = planned_setup(settings, config, cluster)
-    return replace(setup, length=longest_row) if setup and longest_row else setup
+    return replace(setup, length=longest_row, rows=rows) if setup and longest_row else setup
 
 
 def _flags(settings: Settings, given: Setup, plan: Plan) -> str:

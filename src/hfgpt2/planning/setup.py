@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any
 
-from hfgpt2.data.corpus import DEFAULT_BLOCK_SIZE
+from hfgpt2.data.corpus import DEFAULT_BLOCK_SIZE, RowSizes
 from hfgpt2.models.heads import Head
 from hfgpt2.models.stages import stage_layers
 from hfgpt2.planning.cluster import Cluster
@@ -47,6 +47,7 @@ class Setup:
     keeps_engine: bool = False  # even where it shards nothing
     cuda_graphs: bool | None = False  # None, where they gain and fit
     compiled: bool = False  # but for ZeRO-3, whose hooks would split the blocks
+    rows: RowSizes | None = None  # without them, each is `length` long and all of it is scored
 
     @property
     def on_cpu(self) -> bool:
@@ -68,8 +69,25 @@ class Setup:
 
     @property
     def tokens(self) -> int:
-        """Of one micro-batch."""
-        return self.micro_batch * self.length
+        """Of the largest micro-batch."""
+        return self.most_tokens(self.micro_batch)
+
+    def most_tokens(self, rows: int) -> int:
+        return self.rows.most_tokens(rows) if self.rows else rows * self.length
+
+    def most_scored(self, rows: int) -> float:
+        """The tokens at which the head runs."""
+        return self.rows.most_targets(rows) if self.rows else self.scored_share * rows * self.length
+
+    @property
+    def mean_length(self) -> float:
+        return self.rows.mean_tokens if self.rows else self.length
+
+    @property
+    def scored_share(self) -> float:
+        if self.rows:
+            return self.rows.mean_targets / self.rows.mean_tokens
+        return self.masked_share if self.head == Head.MASKED else 1
 
     @cached_property
     def zero(self) -> Sharding:
@@ -102,6 +120,8 @@ class Setup:
             or self.zero.offload_optimizer
             or self.pipeline_stages > 1
             or self.checkpointing == "full"
+            or "lomo" in self.optim
+            or "layerwise" in self.optim
         )
 
     def offload(self, what: str) -> dict[str, Any]:
@@ -166,6 +186,15 @@ class Setup:
     @property
     def is_selective(self) -> bool:
         return self.checkpointing == "selective" and self.has_fast_path
+
+    @property
+    def remakes_activations(self) -> bool:
+        """On Transformers' blocks, ZeRO-3's hooks hide from a layer how its input was made."""
+        return self.is_selective and (self.stage < 3 or self.shape.has_own_blocks)
+
+    @property
+    def compiles(self) -> bool:
+        return self.compiled and self.stage < 3
 
     @property
     def chunks_loss(self) -> bool:

@@ -9,10 +9,13 @@ from hfgpt2.planning.shape import count
 
 _SHARE_OF_BANDWIDTH = 0.84  # that small kernels reach
 _LEFT_BY_COMPILING = 0.8  # of those kernels' traffic
+_LEFT_BY_FUSING = 0.3  # of that of rotating, gating and RMS norms
 # Bytes moved for each weight by an update: plain, with master weights, and in DeepSpeed's engine.
 _PLAIN_UPDATE, _MASTER_UPDATE, _ENGINE_UPDATE = 40, 50, 100
 # The host's seconds in Python and PyTorch, forward and backward, on one core of a server.
 _STEP_SECONDS, _PASS_SECONDS, _BLOCK_SECONDS, _REPLAY_SECONDS = 8e-3, 3e-3, 1.3e-3, 3e-4
+# More for a block: on Transformers' code, with rotary positions, and for each spelled-out norm.
+_GENERAL_SECONDS, _ROTARY_SECONDS, _NORM_SECONDS = 5e-4, 1.2e-3, 5e-4
 # DeepSpeed's: for a step, for each gradient, and under ZeRO-3 for gathering each weight.
 _ENGINE_STEP_SECONDS, _HOOK_SECONDS, _GATHER_SECONDS = 17e-3, 1.5e-4, 8.5e-4
 _COLLECTIVE_SECONDS = 1e-4
@@ -43,7 +46,7 @@ def estimate_speed(setup: Setup) -> Speed:
     engine = _ENGINE_STEP_SECONDS * setup.has_engine
     step = computing + exposed + together((max(map(_update_seconds, shares)), engine))
     host = setup.accumulation * max(launching) + engine
-    tokens = setup.global_batch * setup.length
+    tokens = setup.global_batch * setup.mean_length
     return Speed(step, tokens / step, sent, exposed, max(0, idle), host)
 
 
@@ -53,7 +56,7 @@ def _launching_seconds(share: Share) -> float:
     hooks = _HOOK_SECONDS * share.trained_count * bool(setup.has_engine and setup.stage)
     if setup.replays:
         return _REPLAY_SECONDS + (_STEP_SECONDS + hooks) / setup.accumulation
-    blocks = _BLOCK_SECONDS * share.layers * (2 if setup.is_stock or setup.lora_rank else 1)
+    blocks = _block_seconds(setup) * share.layers
     if setup.stage == 3:
         frozen = sum(number for number, _, _ in share.model_tensors()) if share.frozen else 0
         blocks += _GATHER_SECONDS * (share.trained_count + frozen)
@@ -61,26 +64,39 @@ def _launching_seconds(share: Share) -> float:
     return _PASS_SECONDS + blocks * again + hooks + _STEP_SECONDS / setup.accumulation
 
 
+def _block_seconds(setup: Setup) -> float:
+    seconds = _BLOCK_SECONDS * (2 if setup.is_stock or setup.lora_rank else 1)
+    seconds += _GENERAL_SECONDS * (not (setup.is_stock or setup.shape.has_own_blocks))
+    if setup.compiles:
+        return seconds
+    norms = len(activations.spelled_out_norms(setup))
+    return seconds + _ROTARY_SECONDS * setup.shape.is_rotary + _NORM_SECONDS * norms
+
+
 def _pass_seconds(share: Share) -> float:
     """The device's time for one micro-batch, forward and backward."""
     setup, shape, card = share.setup, share.setup.shape, share.setup.cluster.card
     products = 2 if setup.lora_rank else 3  # frozen weights need no gradient
     again = setup.checkpointing == "full"
-    attention = 2 * setup.length * shape.queries * (3.5 + again) / card.attention_share
+    attention = 2 * setup.mean_length * shape.queries * (3.5 + again) / card.attention_share
     block = 2 * count(shape.block_matrices) * (products + again) + attention
-    scored = share.has_head * (setup.masked_share if setup.task == "mlm" else 1)
+    scored = share.has_head * setup.scored_share
     head = math.prod(shape.embedding)
     flops = share.layers * block + scored * 2 * products * head
 
-    moved = activations.moved_bytes(setup) * share.layers * (1 + again / 3)
-    moved *= _LEFT_BY_COMPILING if setup.compiled and setup.stage < 3 else 1
+    usual, unfused = activations.moved_bytes(setup), activations.unfused_bytes(setup)
+    if setup.compiles:
+        usual, unfused = usual * _LEFT_BY_COMPILING, unfused * _LEFT_BY_FUSING
+    moved = (usual + unfused) * share.layers * (1 + again / 3)
     moved += scored * shape.vocabulary * (2 * setup.compute_bytes if setup.chunks_loss else 40)
-    moved *= setup.tokens
+    tokens = setup.micro_batch * setup.mean_length
+    moved *= tokens
     # Gradients are summed, and the head is centred and its gradient scaled and cast.
     moved += setup.weight_bytes * 3 * share.trained + 24 * head * share.has_head
+    moved += 12 * share.block_weights * (setup.autocasts and not setup.lora_rank)  # and their casts
 
     peak = 1e12 * (card.fp32_tflops if setup.precision == "fp32" else card.half_tflops)
-    seconds = setup.tokens * flops / (card.sustained_share * peak) + moved / _bandwidth(setup)
+    seconds = tokens * flops / (card.sustained_share * peak) + moved / _bandwidth(setup)
     own = setup.weight_bytes * (share.trained + share.frozen) / setup.replicas
     if offload := setup.offload("param"):
         seconds += 2 * own / _offload_rate(setup, offload["device"])

@@ -55,13 +55,15 @@ def train(settings: Settings, caller: Caller | None = None) -> Results:
     tokenizer, config = describe_model(settings)
     read_inputs = cache(partial(load_inputs, settings, (tokenizer, config)))
     # Rows are quick to read, and mostly far shorter than the model's limit.
-    is_rows = task_named(settings.task.task).learns_rows
-    longest_row = read_inputs().corpus.description.get("longest_row") if is_rows else None
+    longest_row = rows = None
+    if task_named(settings.task.task).learns_rows:
+        corpus = read_inputs().corpus
+        longest_row, rows = corpus.description.get("longest_row"), corpus.row_sizes
     asked = settings
     if settings.run.auto_fit:
-        settings = fitting.fitted_settings(settings, config, longest_row)
-    fitting.warn_if_too_large(settings, config, longest_row)
-    advice = partial(fitting.memory_advice, asked, config, longest_row, fitted=settings)
+        settings = fitting.fitted_settings(settings, config, longest_row, rows=rows)
+    fitting.warn_if_too_large(settings, config, longest_row, rows=rows)
+    advice = partial(fitting.memory_advice, asked, config, longest_row, fitted=settings, rows=rows)
     work = _train if settings.trainer.do_train else _evaluate
     with explained_out_of_memory(advice), swap_space(settings.engine, settings.run.nvme_path):
         return work(settings, read_inputs, caller or Caller())

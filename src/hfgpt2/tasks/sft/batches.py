@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
+from hfgpt2.data.corpus import RowSizes
 from hfgpt2.data.order.blocks import Examples, MicroBatch
 from hfgpt2.data.order.steps import IndexedData
 from hfgpt2.data.store.row_tokens import MaskedRow, RowTokens
@@ -44,8 +46,27 @@ class Layout:
             return len(lengths), longest
         return self._line_count(lengths), min(total, (self.line_tokens or total) + longest)
 
+    def sizes(self, records: np.ndarray) -> RowSizes:
+        """Of the rows that have these records."""
+        lengths, targets = (np.sort(records[key])[::-1] for key in ("length", "targets"))
+
+        @cache
+        def most_tokens(count: int) -> int:
+            longest = lengths[:count].tolist()
+            lines = self._lines(longest)
+            return len(lines) * max(sum(longest[row] for row in line) for line in lines)
+
+        mean = lengths.mean() if self.packs else lengths[0]
+        return RowSizes(
+            most_tokens,
+            lambda count: int(targets[:count].sum()),
+            float(mean),
+            float(targets.mean()),
+        )
+
     def collate(self, rows: Sequence[MaskedRow]) -> MicroBatch:
-        lines = self._lines(rows or [_FILLER])
+        rows = rows or [_FILLER]
+        lines = [[rows[at] for at in line] for line in self._lines([len(row.ids) for row in rows])]
         width = max(sum(len(row.ids) for row in line) for line in lines)
         ids = np.zeros((len(lines), width), np.int64)
         labels, positions = np.full_like(ids, IGNORED), np.zeros_like(ids)
@@ -64,16 +85,16 @@ class Layout:
     def _line_count(self, lengths: Sequence[int]) -> int:
         return min(-(-sum(lengths) // self.line_tokens), len(lengths)) if self.line_tokens else 1
 
-    def _lines(self, rows: Sequence[MaskedRow]) -> list[list[MaskedRow]]:
+    def _lines(self, lengths: Sequence[int]) -> list[list[int]]:
         """Longest first, each row joins the shortest line, so that the lines come out even."""
         if not self.packs:
-            return [[row] for row in rows]
-        filled = [0] * self._line_count([len(row.ids) for row in rows])
-        lines: list[list[MaskedRow]] = [[] for _ in filled]
-        for row in sorted(rows, key=lambda row: -len(row.ids)):
+            return [[row] for row in range(len(lengths))]
+        filled = [0] * self._line_count(lengths)
+        lines: list[list[int]] = [[] for _ in filled]
+        for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
             at = filled.index(min(filled))
             lines[at].append(row)
-            filled[at] += len(row.ids)
+            filled[at] += lengths[row]
         return lines
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hfgpt2.data.conversations import Dialogue
@@ -100,14 +101,14 @@ def answer_corpus(
     layout = Layout.suiting(settings, config)
     description: dict[str, object] = {**describe_source(data, train_files or validation_files)}
     description |= {"block_size": block_size, "streaming": streams, "held_out": holds_out}
-    longest = [block_size] if streams else []
+    records = []
 
     def examples(name: str, rows: RowTokens, limit: int | None) -> AnswerRows:
         of_all = f" (the first of {len(rows):,})" if limit and limit < len(rows) else ""
         rows = rows.select(slice(limit))
         counts = loader.report(f"{name.capitalize()} data{of_all}", rows)
         description.update({f"{name}_{what}": count for what, count in counts.items()})
-        longest.append(int(rows.records["length"].max()))
+        records.append(rows.records)
         return AnswerRows(rows, layout)
 
     validation = stream = None
@@ -137,13 +138,16 @@ def answer_corpus(
     if train:
         first_example = loader.show_example(rows[0])
     scored = examples("validation", validation, data.max_eval_samples) if validation else None
+    known = None if streams else np.concatenate(records)
+    longest = block_size if known is None else int(known["length"].max())
     return Corpus(
         train,
         scored,
         block_size,
         digest(content, loader.encoder.vocabulary_fingerprint(loader.encoder.size)),
-        description | {"longest_row": max(longest), "chat": loader.template is not None},
+        description | {"longest_row": longest, "chat": loader.template is not None},
         first_example=first_example,
         isolated=layout.packs,
         chat_template=loader.template,
+        row_sizes=None if known is None else layout.sizes(known),
     )
