@@ -2,7 +2,8 @@
 
 The memory model's constants were fitted to the first group, and its terms were written with the
 calibration cases in view too. The held-out ones share no model shape with either. Once a held-out
-case has led to a change in the model, move it to the calibration cases and write a new one.
+case has led to a change in the model, move it to the calibration cases, with the others of its
+shape, and write a new one.
 """
 
 from dataclasses import dataclass
@@ -83,6 +84,7 @@ SHORT = Shape("gpt2", 3, 1280, 20000)
 MIDDLE = Shape("gpt2", 6, 512, 32000)
 LONG = Shape("gpt2", 16, 192, 5000)
 OTHER_NEO = Shape("gpt_neo", 4, 640, 25000)
+THIRD_NEO = Shape("gpt_neo", 6, 704, 16000)
 OTHER_BERT = Shape("bert", 6, 384, 21128)
 
 CALIBRATION = [
@@ -107,6 +109,10 @@ CALIBRATION = [
     Case(OTHER_NEO, 1, 2048, "--deepspeed zero2 --checkpointing full"),
     Case(OTHER_NEO, 1, 768, "--deepspeed baseline"),
     Case(OTHER_NEO, 1, 128, "--precision bf16", ranks=2, from_scratch=True),
+    Case(THIRD_NEO, 1, 896, "--deepspeed zero3 --checkpointing full --max_steps 3"),
+    Case(THIRD_NEO, 2, 96, "--deepspeed zero1 --precision fp32", ranks=2, from_scratch=True),
+    Case(THIRD_NEO, 1, 384, "--deepspeed zero2_offload"),
+    Case(THIRD_NEO, 1, 1280, f"{EAGER} --checkpointing full"),
     Case(OTHER_BERT, 6, 384, "--task mlm --deepspeed zero2 --checkpointing off"),
     Case(Shape("gpt2", 9, 640, 4000), 3, 700, "--deepspeed zero2 --precision fp32"),
     Case(Shape("llama", 10, 384, 14000), 2, 768),
@@ -116,38 +122,7 @@ CALIBRATION = [
     Case(Shape("gemma3_text", 6, 384, 40000), 2, 768, "--lora_rank 16 --precision bf16"),
     Case(Shape("gpt_neox", 6, 448, 18000), 4, 448, "--deepspeed zero3"),
     Case(Shape("gpt_bigcode", 8, 448, 11000), 4, 512, "--precision bf16"),
-]
-
-LEXICAL = Shape("gpt2", 5, 896, 40000)
-PLAIN = Shape("gpt2", 10, 448, 12000)
-FLAT = Shape("gpt2", 2, 1536, 9000)
-TALL = Shape("gpt2", 20, 320, 3000)
-THIRD_NEO = Shape("gpt_neo", 6, 704, 16000)
-THIRD_BERT = Shape("bert", 10, 576, 28996)
-MEGATRON = Shape("megatron-bert", 6, 832, 14000)
-
-HELD_OUT = [
-    Case(LEXICAL, 2, 160),
-    Case(FLAT, 3, 96, f"--deepspeed zero2 {ACCUMULATE}"),
-    Case(TALL, 2, 640, STOCK),
-    Case(THIRD_NEO, 1, 896, "--deepspeed zero3 --checkpointing full --max_steps 3"),
-    Case(LEXICAL, 1, 80, f"--deepspeed zero2 {ACCUMULATE}", ranks=2),
-    Case(FLAT, 1, 112, "--deepspeed zero3 --max_steps 3", ranks=2),
-    Case(THIRD_NEO, 2, 96, "--deepspeed zero1 --precision fp32", ranks=2, from_scratch=True),
-    Case(PLAIN, 2, 320, f"{PIPELINE} --precision bf16", ranks=2),
-    Case(FLAT, 2, 48, "--deepspeed zero3_offload --precision fp32"),
-    Case(THIRD_NEO, 1, 384, "--deepspeed zero2_offload"),
-    Case(LEXICAL, 1, 192, "--optim adamw_8bit"),
-    Case(LEXICAL, 1, 448, "--optim adafactor --precision bf16 --checkpointing full"),
-    Case(PLAIN, 5, 320, "--optim sm3 --checkpointing selective", from_scratch=True),
-    Case(PLAIN, 3, 384, f"{STOCK} --deepspeed zero2"),
-    Case(TALL, 7, 448, "--deepspeed zero1 --checkpointing off"),
     Case(Shape("gpt_neo", 6, 576, 13000), 1, 1152, f"{EAGER} --checkpointing full"),
-    Case(LEXICAL, 3, 384, "--lora_rank 32 --deepspeed zero2"),
-    Case(MEGATRON, 4, 192, "--task mlm --precision bf16"),
-    Case(THIRD_BERT, 8, 128, "--task classification --deepspeed zero2 --checkpointing off"),
-    Case(PLAIN, 6, 160, "--task classification"),
-    Case(Shape("gpt2", 7, 576, 6000), 2, 900, "--deepspeed zero1 --precision fp32"),
     Case(Shape("llama", 7, 512, 21000), 2, 576, "--deepspeed zero2 --precision fp32"),
     Case(Shape("llama", 14, 256, 12000), 3, 512, f"--precision bf16 {ACCUMULATE}"),
     Case(Shape("qwen2", 6, 384, 45000), 1, 1024, "--lora_rank 8"),
@@ -156,4 +131,40 @@ HELD_OUT = [
     Case(Shape("gemma3_text", 8, 256, 50000), 2, 640, "--checkpointing selective"),
     Case(Shape("gpt_neox", 9, 320, 26000), 3, 576),
     Case(Shape("gpt_bigcode", 5, 576, 15000), 3, 640, "--deepspeed zero1 --checkpointing full"),
+    Case(Shape("gpt_bigcode", 9, 320, 22000), 2, 704, f"{STOCK} --checkpointing full"),
+]
+
+LEXICAL = Shape("gpt2", 5, 896, 40000)
+PLAIN = Shape("gpt2", 10, 448, 12000)
+FLAT = Shape("gpt2", 2, 1536, 9000)
+TALL = Shape("gpt2", 20, 320, 3000)
+THIRD_BERT = Shape("bert", 10, 576, 28996)
+MEGATRON = Shape("megatron-bert", 6, 832, 14000)
+
+HELD_OUT = [
+    Case(LEXICAL, 2, 160),
+    Case(FLAT, 3, 96, f"--deepspeed zero2 {ACCUMULATE}"),
+    Case(TALL, 2, 640, STOCK),
+    Case(LEXICAL, 1, 80, f"--deepspeed zero2 {ACCUMULATE}", ranks=2),
+    Case(FLAT, 1, 112, "--deepspeed zero3 --max_steps 3", ranks=2),
+    Case(PLAIN, 2, 320, f"{PIPELINE} --precision bf16", ranks=2),
+    Case(FLAT, 2, 48, "--deepspeed zero3_offload --precision fp32"),
+    Case(LEXICAL, 1, 192, "--optim adamw_8bit"),
+    Case(LEXICAL, 1, 448, "--optim adafactor --precision bf16 --checkpointing full"),
+    Case(PLAIN, 5, 320, "--optim sm3 --checkpointing selective", from_scratch=True),
+    Case(PLAIN, 3, 384, f"{STOCK} --deepspeed zero2"),
+    Case(TALL, 7, 448, "--deepspeed zero1 --checkpointing off"),
+    Case(LEXICAL, 3, 384, "--lora_rank 32 --deepspeed zero2"),
+    Case(MEGATRON, 4, 192, "--task mlm --precision bf16"),
+    Case(THIRD_BERT, 8, 128, "--task classification --deepspeed zero2 --checkpointing off"),
+    Case(PLAIN, 6, 160, "--task classification"),
+    Case(Shape("gpt2", 7, 576, 6000), 2, 900, "--deepspeed zero1 --precision fp32"),
+    Case(Shape("gpt_neo", 8, 448, 9000), 1, 1216, f"{EAGER} --checkpointing full"),
+    Case(Shape("llama", 12, 256, 17000), 2, 608, f"--precision bf16 {ACCUMULATE}"),
+    Case(Shape("llama", 5, 640, 8000), 2, 416, "--deepspeed zero2"),
+    Case(Shape("qwen2", 8, 256, 33000), 2, 544, "--lora_rank 16"),
+    Case(Shape("qwen3", 6, 384, 19000), 1, 960, "--deepspeed zero3 --precision fp32"),
+    Case(Shape("gemma3_text", 7, 384, 28000), 2, 480),
+    Case(Shape("gpt_neox", 7, 384, 12000), 2, 832, "--precision bf16 --checkpointing selective"),
+    Case(Shape("gpt_bigcode", 6, 384, 7000), 3, 448, f"{STOCK} --checkpointing full"),
 ]

@@ -5,13 +5,15 @@ from dataclasses import replace
 import pytest
 from transformers import AutoConfig, GPT2Config, PreTrainedConfig
 
+from hfgpt2.data.order.steps import BatchPlan
 from hfgpt2.planning import cluster, fitting, report
 from hfgpt2.planning.cards import GIB
 from hfgpt2.planning.flags import with_flags
 from hfgpt2.planning.search import plan_of
 from hfgpt2.planning.setup import setup_of
 from hfgpt2.settings.resolve import resolve_settings
-from tests.support import runs
+from hfgpt2.training.inputs import load_inputs
+from tests.support import answers, plans, runs
 
 DATA = ["--train_file", "book.txt", "--use_cpu"]
 OWN_JSON = {
@@ -117,7 +119,7 @@ def test_a_hopeless_run_gets_the_leanest_settings_and_a_warning(memory, caplog):
 def test_unknown_models_are_never_stopped(memory, caplog):
     memory(4)
     settings = resolve_settings(DATA)
-    assert "roughly" in warning(DATA, AutoConfig.for_model("llama"), caplog)
+    assert "roughly" in warning(DATA, AutoConfig.for_model("mistral"), caplog)
     assert not warning(DATA, PreTrainedConfig(), caplog)
     assert fitting.fitted_flags(settings, PreTrainedConfig()) == []
     assert "--checkpointing full" in fitting.memory_advice(settings, PreTrainedConfig())
@@ -130,6 +132,32 @@ def test_short_rows_raise_no_false_alarm(memory, caplog):
     caplog.clear()
     fitting.warn_if_too_large(resolve_settings(argv), GPT2Config(), longest_row=64)
     assert not caplog.text
+
+
+def test_packed_rows_are_fitted_by_their_own_lengths(memory, model_dir, tmp_path):
+    rows = [*answers.completions(400), {"prompt": "a", "completion": " the" * 60}]
+    file = answers.write(tmp_path / "rows.jsonl", rows)
+    argv = ["--model_name_or_path", str(model_dir), "--train_file", str(file), "--use_cpu"]
+    argv += ["--task", "sft", "--do_train", "--per_device_train_batch_size", "200"]
+    settings = resolve_settings(argv)
+    corpus = load_inputs(settings).corpus
+    sizes, longest = corpus.row_sizes, corpus.description["longest_row"]
+    steps = corpus.train.steps(BatchPlan(0, 200, 1, 0, 1), 0)
+    for step in (next(steps), next(steps)):
+        assert step.batches[0]["input_ids"].numel() <= sizes.most_tokens(200) < 100 * longest
+        assert step.targets <= sizes.most_targets(200) < sizes.most_tokens(200)
+
+    memory(8)
+    assert fitting.fitted_flags(settings, GPT2Config(), longest)
+    assert not fitting.fitted_flags(settings, GPT2Config(), longest, rows=sizes)
+    memory(4)
+    assert fitting.fitted_flags(settings, GPT2Config(), longest, rows=sizes)
+
+
+def test_a_plan_takes_the_task_that_its_rows_choose(tmp_path):
+    file = answers.write(tmp_path / "rows.jsonl", answers.completions(4))
+    setup = plans.setup("--hardware A100 --bf16 --block_size 128 --train_file", file)
+    assert setup.task == "sft" and not setup.replays
 
 
 def test_a_lone_recipe_file_takes_flags():

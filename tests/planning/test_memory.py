@@ -14,7 +14,7 @@ from hfgpt2.planning.memory import checkpoint_bytes, estimate_memory
 from hfgpt2.planning.setup import Setup
 from hfgpt2.planning.shape import shape_of
 from hfgpt2.settings import hardware
-from tests.support import plans, tiny
+from tests.support import families, plans, tiny
 
 XL, XL_WEIGHTS = "--model_name_or_path gpt2-xl --per_device_train_batch_size 1", 1_557_611_200
 
@@ -57,14 +57,30 @@ def test_activations_are_what_autograd_keeps(kind, dropout, attention, fused, pr
     assert activations.kept_bytes(*setup.shares()) == pytest.approx(real, rel=0.05)
 
 
+@pytest.mark.parametrize("name", families.LISTED)
+@pytest.mark.parametrize(("attention", "fused"), [("flash", True), ("sdpa", False)])
+def test_each_familys_activations_are_what_autograd_keeps(name, attention, fused):
+    model = families.build(name, hidden_size=128, intermediate_size=384)
+    kernels = {"attention": attention, "fused_kernels": fused}
+    optimize(model, **kernels)
+    setup = Setup(shape_of(model.config), named_cluster("CPU"), 32, 4, **kernels)
+    real = saved_bytes(model, torch.zeros(4, 32, dtype=torch.long))
+    assert activations.kept_bytes(*setup.shares()) == pytest.approx(real, rel=0.05)
+
+
+def test_smollm2_fits_a_t4_for_want_of_full_logits():
+    flags = "--model_name_or_path HuggingFaceTB/SmolLM2-135M --hardware T4 --fp16"
+    assert plans.report(flags).given.fits
+    assert not plans.report(flags, "--attention sdpa --fused_kernels false").given.fits
+
+
 @pytest.mark.parametrize("has_bf16", [False, True])
 def test_predictions_are_as_near_the_recorded_runs_as_the_docs_say(has_bf16, monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "has_bf16", lambda _: has_bf16)
     measured = json.loads(benchmark.RESULTS.read_text())
     assert not {case.shape for case in HELD_OUT} & {case.shape for case in CALIBRATION + CONSTANTS}
     errors = [benchmark.predict(case, tmp_path) / measured[str(case)] - 1 for case in HELD_OUT]
-    assert sum(abs(error) <= benchmark.TOLERANCE for error in errors) >= 18
-    assert min(errors) > -0.17 and max(errors) < benchmark.TOLERANCE
+    assert max(map(abs, errors)) <= benchmark.TOLERANCE
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from transformers import (
 
 from hfgpt2.planning.shape import shape_of
 from hfgpt2.settings.shipped import shipped
+from tests.support import families
 
 CLASSES = {
     "clm": AutoModelForCausalLM,
@@ -33,6 +34,8 @@ def real_count(config, task):
         ("gpt2-xl", "clm", 1558),
         ("protgpt2", "clm", 774),
         ("gpt-neo-2.7b", "clm", 2651),
+        ("smollm2-135m", "clm", 135),
+        ("qwen3-0.6b", "clm", 596),
         ("megatron-gpt2-8.3b", "clm", 8314),
         ("megatron-bert-3.9b", "mlm", 3863),
         ("megatron-bert-3.9b", "classification", 3862),
@@ -47,7 +50,22 @@ def test_shipped_shapes_count_as_the_real_models_do(name, task, millions):
     )
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "opt"])
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *((name, {}) for name in families.LISTED),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+        ("neox", {"attention_bias": False}),
+    ],
+)
+def test_every_family_counts_as_its_real_model_does(name, changes):
+    model = families.build(name, **changes)
+    shape = shape_of(model.config)
+    assert shape.is_known
+    assert shape.parameters("clm") == model.num_parameters()
+
+
+@pytest.mark.parametrize("kind", ["mistral", "opt"])
 def test_other_models_are_counted_roughly(kind):
     config = AutoConfig.for_model(kind)
     shape = shape_of(config)

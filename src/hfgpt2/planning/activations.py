@@ -90,7 +90,7 @@ def _projections(setup: Setup) -> list[int]:
     keys = queries if _repeats_keys(setup) else shape.keys
     if _is_unfused_sdpa(setup):
         return [4 * queries] * 3  # it works on fp32 copies
-    if _is_eager(setup):
+    if is_eager(setup):
         is_fp32 = shape.kind == "gpt_neo" or not setup.has_stock_attention
         if is_fp32 or shape.kind != "gpt2":
             return [(4 if is_fp32 else size) * queries] * 2 + [size * queries]
@@ -122,7 +122,7 @@ def unfused_bytes(setup: Setup) -> float:
     shape, size, residual = setup.shape, setup.compute_bytes, setup.weight_bytes
     rotated = 30 * residual * (shape.queries + shape.keys) * shape.is_rotary
     gated = (10 + 3 * setup.remakes_activations) * size * shape.inner * (shape.wide_matrices - 1)
-    # Each further layer that reads a norm's output adds a gradient to it, and under autocast a copy.
+    # Each further reader of a norm's output adds a gradient to it, and under autocast a copy.
     readers = len(shape.attention_matrices) + shape.wide_matrices - 3
     shared = readers * (3 * residual + 12 * setup.autocasts) * shape.width
     repeated = 4 * size * (shape.queries + shape.keys) * _repeats_keys(setup)
@@ -166,7 +166,7 @@ def evaluation_bytes(share: Share) -> float:
     tokens = setup.most_tokens(setup.own_eval_batch or setup.micro_batch)
     is_spelled_out = shape.spelled_out_gelu and not setup.is_fused
     wide = shape.inner * (4 if is_spelled_out else 1 + shape.wide_matrices)
-    is_quadratic = _is_eager(setup) or (_is_unfused_sdpa(setup) and not setup.on_cpu)
+    is_quadratic = is_eager(setup) or (_is_unfused_sdpa(setup) and not setup.on_cpu)
     scores = 2 * 4 * shape.heads * setup.length * is_quadratic
     block = (6 * shape.width + wide) * setup.compute_bytes + scores
     return max(tokens * block, head_bytes(share, tokens, learning=False))
@@ -184,7 +184,7 @@ def _upcast_bytes(setup: Setup) -> int:
     return 4 if setup.autocasts and not setup.on_cpu else setup.compute_bytes
 
 
-def _is_eager(setup: Setup) -> bool:
+def is_eager(setup: Setup) -> bool:
     """Transformers has no other attention for GPT-Neo and Megatron-BERT."""
     stock = {"gpt_neo": setup.is_stock, "megatron-bert": not setup.fused_kernels}
     return setup.attention == "eager" or stock.get(setup.shape.kind, False)
@@ -196,7 +196,7 @@ def _has_flash(setup: Setup) -> bool:
 
 def _is_sdpa(setup: Setup) -> bool:
     is_asked = setup.is_stock or setup.attention == "sdpa"
-    return not _is_eager(setup) and (is_asked or not (setup.on_cpu or _has_flash(setup)))
+    return not is_eager(setup) and (is_asked or not (setup.on_cpu or _has_flash(setup)))
 
 
 def _repeats_keys(setup: Setup) -> bool:
@@ -220,7 +220,7 @@ def _score_bytes(setup: Setup) -> list[int]:
     if _is_unfused_sdpa(setup):
         # The softmax, and dropout's mask and product.
         return [4, 4 if setup.on_cpu else 1, 4] if setup.shape.attention_dropout else [4]
-    if not _is_eager(setup):
+    if not is_eager(setup):
         return []
     size = setup.compute_bytes
     is_narrow = setup.is_stock and (setup.shape.kind == "gpt2" or not setup.shape.family)

@@ -12,7 +12,8 @@ from hfgpt2.planning.setup import Setup, Share
 # From these sizes up a tensor has pages of its own: with pages.cpp, and with glibc.
 _PAGE_BYTES, _MAPPED_BYTES = 2 * 2**20, 32 * 2**20
 _HEAP_GAPS = 0.22  # measured, as a share of the tensors in the heap
-_ROTARY_GAPS = 2  # measured, in tensors
+# Measured, in tensors: those that a block frees at once. Eager attention's are whole blocks.
+_ROTARY_GAPS, _GENERAL_GAPS, _EAGER_GAPS = 2, 3, 3
 
 
 def activation_waste(share: Share) -> float:
@@ -22,9 +23,10 @@ def activation_waste(share: Share) -> float:
     in_heap = sum(size for size in sizes if _is_in_heap(setup, size))
     padding = sum(_padding(setup, size) for size in sizes)
     if setup.checkpointing != "full":
-        return blocks * (_HEAP_GAPS * in_heap + _rotary_gaps(setup) + padding)
+        return blocks * (_HEAP_GAPS * in_heap + _passing_gaps(setup) + padding)
     # A recomputed block's tensors are freed, but only small ones can use their place again.
-    return (_HEAP_GAPS * blocks + 1) * in_heap + padding + blocks * _padding(setup, sizes[0])
+    heap = (_HEAP_GAPS * blocks + _recomputed(setup)) * in_heap
+    return heap + padding + blocks * _padding(setup, sizes[0])
 
 
 def idle_heap(share: Share) -> float:
@@ -32,8 +34,8 @@ def idle_heap(share: Share) -> float:
     setup, blocks = share.setup, share.in_flight * share.layers
     in_heap = sum(size for size in _block_sizes(setup) if _is_in_heap(setup, size))
     # The backward pass works on about one block more.
-    kept = 1 if setup.checkpointing == "full" else blocks
-    heap = (kept + 1 + _HEAP_GAPS * blocks) * in_heap + kept * _rotary_gaps(setup)
+    kept = _recomputed(setup) if setup.checkpointing == "full" else blocks
+    heap = (kept + 1 + _HEAP_GAPS * blocks) * in_heap + kept * _passing_gaps(setup)
     return max(0, heap - _gradients_in_heap(share))
 
 
@@ -52,11 +54,20 @@ def _gradients_in_heap(share: Share) -> int:
     return sum(n * size for n, size in sizes if setup.stage < 2 and _is_in_heap(setup, size))
 
 
-def _rotary_gaps(setup: Setup) -> int:
-    """Of one block. Rotating the queries and keys makes and frees several tensors of their size."""
-    shape = setup.shape
-    sizes = (setup.tokens * setup.compute_bytes * each for each in (shape.queries, shape.keys))
-    return _ROTARY_GAPS * shape.is_rotary * sum(size for size in sizes if _is_in_heap(setup, size))
+def _recomputed(setup: Setup) -> int:
+    """The blocks' worth of heap that full checkpointing keeps."""
+    return 1 + _EAGER_GAPS * activations.is_eager(setup)
+
+
+def _passing_gaps(setup: Setup) -> int:
+    """Of one block. Rotating, adapters and Transformers' own code make tensors and free them."""
+    shape, row = setup.shape, setup.tokens * setup.weight_bytes
+    rotated = (row * each for each in (shape.queries, shape.keys) if shape.is_rotary)
+    gaps = _ROTARY_GAPS * sum(size for size in rotated if _is_in_heap(setup, size))
+    others = _GENERAL_GAPS * (not shape.has_own_blocks) + len(setup.adapters) // 2
+    return gaps + others * min(row * shape.width, _PAGE_BYTES) * (
+        setup.on_cpu and setup.fuses_layers
+    )
 
 
 def weight_padding(share: Share, *, frozen: bool = False) -> float:

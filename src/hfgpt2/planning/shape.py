@@ -165,8 +165,9 @@ def shape_of(config: Any) -> Shape | None:
         return None
     heads = number("num_attention_heads") or 1
     activation = getattr(text, "activation_function", None) or getattr(text, "hidden_act", "")
-    inner = number("moe_intermediate_size", "n_inner", "intermediate_size", "ffn_dim")
+    inner_names = ["moe_intermediate_size", "n_inner", "intermediate_size", "ffn_dim"]
     if family := FAMILIES.get(config.model_type):
+        inner_names = list(filter(declared, inner_names))
         is_gated = len(family.block.mlp) == 3
     else:
         is_gated = activation in _GATED_ACTIVATIONS and config.model_type not in _KNOWN
@@ -179,7 +180,7 @@ def shape_of(config: Any) -> Shape | None:
         layers=layers,
         width=width,
         heads=heads,
-        inner=inner or 4 * width,
+        inner=number(*inner_names) or 4 * width,
         vocabulary=text.vocab_size,
         positions=number("max_position_embeddings"),
         tied=bool(getattr(config, "tie_word_embeddings", False)),
