@@ -53,3 +53,11 @@ def test_zero_links_its_optimizer_state_only_once():
 
     source = inspect.getsource(DeepSpeedZeroOptimizer._lazy_init_hp_params_optimizer_state)
     assert "if not self._hp_optimizer_states_linked" in source
+
+
+def test_zero_maps_reordered_weights_in_their_first_order_unless_they_are_padded():
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    source = inspect.getsource(DeepSpeedZeroOptimizer._link_all_hp_params)
+    assert "lp_param_list=self.bit16_groups[i]" in source
+    assert "if any(self.round_robin_bit16_padding[i])" in source

@@ -119,3 +119,12 @@ def test_other_architectures(tokenizer, text_file, tmp_path, build):
     done = train(model, text_file, out, "zero3", 2)
     runs.assert_follows_plain_loop(out, model, text_file)
     assert "chunked loss" in done.stderr and "goes without" not in done.stderr
+
+
+@pytest.mark.slow
+def test_weights_that_zero_has_reordered_are_saved_under_their_own_names(
+    model_dir, text_file, tmp_path
+):
+    config = '{"zero_optimization": {"stage": 2, "round_robin_gradients": true}}'
+    train(model_dir, text_file, tmp_path, config, 2)
+    runs.assert_follows_plain_loop(tmp_path, model_dir, text_file)

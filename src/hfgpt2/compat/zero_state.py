@@ -50,6 +50,14 @@ def each_in_memory(parameters: list[Any]) -> Iterator[Any]:
         yield from present
 
 
+def link_weights(zero_optimizer: Any) -> None:
+    """With round_robin_gradients, stages 1 and 2 reorder the parameters in their partitions, but
+    map them in the first order. The `safe_*` functions would then mix up the master weights."""
+    if getattr(zero_optimizer, "round_robin_gradients", False):
+        with swapped(zero_optimizer, "bit16_groups", zero_optimizer.round_robin_bit16_groups):
+            zero_optimizer._link_all_hp_params()
+
+
 def link_state(zero_optimizer: Any) -> None:
     """Stages 1 and 2 map parameters to their optimizer state once, in the middle of the first
     step, when only the first parameter group has any."""

@@ -71,6 +71,10 @@ class WholeTensors:
 
 
 class ZeroTensors(WholeTensors):
+    def __init__(self, model: torch.nn.Module, optimizer: Any) -> None:
+        super().__init__(model, optimizer)
+        zero_state.link_weights(optimizer)
+
     def optimizer_state(self) -> Named:
         from deepspeed.utils import safe_get_full_optimizer_state
 
