@@ -131,6 +131,15 @@ def test_an_early_pipeline_stage_holds_more_micro_batches():
     assert sum(share.trained for share in setup.shares()) == XL_WEIGHTS + tied_copy
 
 
+def test_muon_keeps_one_number_less_for_the_blocks_matrices_and_takes_longer():
+    flags = f"{XL} --hardware 8xA100 --deepspeed zero2 --config_overrides tie_word_embeddings=false"
+    adamw, muon = (plans.report(flags, more).given for more in ("", "--optim muon"))
+    saved = 4 * 48 * 12 * 1600**2
+    assert adamw.memory.parts.optimizer - muon.memory.parts.optimizer == saved / 8
+    assert checkpoint_bytes(adamw.setup) - checkpoint_bytes(muon.setup) == saved
+    assert muon.speed.step_seconds > adamw.speed.step_seconds
+
+
 def test_checkpoint_sizes():
     def size(flags):
         return checkpoint_bytes(plans.setup(XL, "--hardware 8xA100", flags))

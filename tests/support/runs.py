@@ -60,8 +60,9 @@ def write_json(path, value):
 
 
 @cache
-def plain_loop(model_dir, text_file, *, blocks=None, smoothing=0.0, decay_all=False):
-    """The stock model on whole global batches, in the text's own order."""
+def plain_loop(model_dir, text_file, *, blocks=None, smoothing=0.0, decay_all=False, update=None):
+    """The stock model on whole global batches, in the text's own order. `update(model, rate)`
+    comes before AdamW, which leaves alone the weights whose gradients it has taken away."""
     model = AutoModelForCausalLM.from_pretrained(model_dir, attn_implementation="eager").train()
     ids = AutoTokenizer.from_pretrained(model_dir)(text_file.read_text(), verbose=False).input_ids
     rows = torch.tensor(ids[: len(ids) // BLOCK * BLOCK]).view(-1, BLOCK)[:blocks]
@@ -84,6 +85,8 @@ def plain_loop(model_dir, text_file, *, blocks=None, smoothing=0.0, decay_all=Fa
         losses.append(loss.item())
         for group in optimizer.param_groups:
             group["lr"] = RATE * (1 - step / STEPS)
+        if update:
+            update(model, RATE * (1 - step / STEPS))
         optimizer.step()
         optimizer.zero_grad()
     final = {name: p.detach() for name, p in model.named_parameters()}

@@ -1,11 +1,53 @@
 """The parts of a live ZeRO optimizer that DeepSpeed's `safe_get_*` functions do not reach."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from hfgpt2.compat.swapping import swapped
+
+# At stages 1 and 2; in the same with fp32 sums of bf16 gradients; at stage 3.
+_GROUPS_OF_PARAMETERS = ("bit16_groups", "bf16_groups", "fp16_groups")
+
+
+@dataclass(frozen=True, eq=False)
+class Fragment:
+    """The run of a weight's elements that this rank updates. It may be empty, or the whole."""
+
+    holder: torch.Tensor  # what the optimizer steps: a flat partition, or the weight's own master
+    start_in_holder: int
+    start_in_whole: int
+    size: int
+
+    def of_holder(self, values: torch.Tensor) -> torch.Tensor:
+        return values.view(-1).narrow(0, self.start_in_holder, self.size)
+
+    def of_whole(self, values: torch.Tensor) -> torch.Tensor:
+        return values.view(-1).narrow(0, self.start_in_whole, self.size)
+
+
+def fragments(zero_optimizer: Any) -> dict[torch.Tensor, Fragment]:
+    """Stages 1 and 2 cut a group's joined parameters among the ranks. Stage 3 cuts each one."""
+    name = next(n for n in _GROUPS_OF_PARAMETERS if hasattr(zero_optimizer, n))
+    found, rank = {}, zero_optimizer.dp_process_group.rank()
+    for flat, group in zip(
+        flat_partitions(zero_optimizer), getattr(zero_optimizer, name), strict=True
+    ):
+        offset = 0
+        for parameter in group:
+            if hasattr(parameter, "ds_id"):
+                padded, whole = parameter.ds_tensor.ds_numel, parameter.ds_numel
+                start = min(rank * padded, whole)
+                found[parameter] = Fragment(flat, offset, start, min(padded, whole - start))
+                offset += padded
+            elif mapping := parameter._hp_mapping:
+                held, part = mapping.hp_fragment_address, mapping.lp_fragment_address
+                found[parameter] = Fragment(flat, held.start, part.start, part.numel)
+            else:
+                found[parameter] = Fragment(flat, 0, 0, 0)
+    return found
 
 
 def flat_partitions(zero_optimizer: Any) -> list[torch.Tensor]:

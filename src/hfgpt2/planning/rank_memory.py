@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hfgpt2.planning import activations, allocators
 from hfgpt2.planning.setup import Share
 from hfgpt2.planning.shape import count
+from hfgpt2.settings.optimizers import MUON, MUON_BATCH_ELEMENTS
 from hfgpt2.storage.shards import SHARD_BYTES
 
 MIB = 2**20
@@ -314,6 +315,13 @@ class RankMemory:
             # bitsandbytes makes three fp32 tensors for an embedding, whose state it keeps in
             # fp32, and two more for a weight whose state it must unpack.
             scratch = max(12 * self.largest, 20 * min(self.matrix, self.largest))
+        elif setup.optim == MUON:
+            # On the device, whatever is offloaded: a batch of directions, and for about half of
+            # them, which have one shape, a stack and two stages of its iteration.
+            batch = min(self.share.block_weights, MUON_BATCH_ELEMENTS + self.matrix)
+            scratch = batch * (4 + (4 + 2 * setup.compute_bytes) / 2)
+            if self.offloads:
+                return Parts(buffers=scratch) + self.idle_heap, _NOTHING
         if self.offloads:
             return self.idle_heap, Parts(buffers=scratch)
         if not self.stage:

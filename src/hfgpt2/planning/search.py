@@ -11,7 +11,7 @@ from hfgpt2.planning.cards import GIB
 from hfgpt2.planning.memory import Memory, estimate_memory, has_room_for_graph
 from hfgpt2.planning.setup import Setup
 from hfgpt2.planning.speed import Speed, estimate_speed
-from hfgpt2.settings.optimizers import needs_whole_tensors
+from hfgpt2.settings.optimizers import MUON, needs_whole_tensors
 from hfgpt2.settings.shipped import shipped
 
 # Simplest first. NVMe needs a folder from the user, so it is only ever suggested.
@@ -196,14 +196,14 @@ def _sacrifices(setup: Setup) -> list[list[_Change]]:
     ladders = [_shorter_blocks(setup), _more_host_memory(setup), _more_cards(setup)]
     if setup.stage_layers:
         return ladders
-    if not (setup.lora_rank or setup.from_scratch):
+    if not (setup.lora_rank or setup.from_scratch or setup.optim == MUON):
         lora = replace(setup, lora_rank=_LORA_RANK)
         ladders.insert(0, [(f"--lora_rank {_LORA_RANK}", lora)])
     if setup.optim not in ("adafactor", "sm3"):
         frugal = replace(setup, optim="adafactor", sharding=None)
         no_zero = f" {_json_flags('none', setup)}" if setup.sharding else ""
         ladders.append([(f"--optim adafactor{no_zero}", frugal)])
-    if not needs_whole_tensors(setup.optim):
+    if not needs_whole_tensors(setup.optim) and setup.optim != MUON:
         nvme = replace(setup, sharding=shipped_json("zero3_nvme")["zero_optimization"])
         ladders.append([(f"{_json_flags('zero3_nvme', setup)} --nvme_path DIR", nvme)])
     return ladders

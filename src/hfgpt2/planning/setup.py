@@ -11,7 +11,7 @@ from hfgpt2.models.heads import Head
 from hfgpt2.models.stages import stage_layers
 from hfgpt2.planning.cluster import Cluster
 from hfgpt2.planning.shape import Shape, Size, count, shape_of
-from hfgpt2.settings.optimizers import state_bytes
+from hfgpt2.settings.optimizers import MUON, state_bytes
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.sharding import Sharding
 from hfgpt2.settings.task import DEFAULT_TASK
@@ -281,8 +281,11 @@ class Share:
     @property
     def state_bytes(self) -> int:
         """The optimizer's, before any sharding."""
+        optim, matrices = self.setup.optim, self.setup.shape.block_matrices
         return sum(
-            number * state_bytes(self.setup.optim, size, is_embedding)
+            # Muon leaves a head to AdamW, as it does the embeddings.
+            number
+            * state_bytes(optim, size, size not in matrices if optim == MUON else is_embedding)
             for number, size, is_embedding in self.trained_tensors()
         )
 

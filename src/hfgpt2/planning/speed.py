@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hfgpt2.planning import activations
 from hfgpt2.planning.setup import Setup, Share
 from hfgpt2.planning.shape import count
+from hfgpt2.settings.optimizers import MUON
 
 _SHARE_OF_BANDWIDTH = 0.84  # that small kernels reach
 _LEFT_BY_COMPILING = 0.8  # of those kernels' traffic
@@ -118,11 +119,21 @@ def _update_seconds(share: Share) -> float:
     own = share.trained / (setup.replicas if setup.stage else 1)
     with_masters = _MASTER_UPDATE if setup.skips_engine else _ENGINE_UPDATE
     moved = own * (with_masters if setup.stage else _PLAIN_UPDATE)
+    orthogonalizing = _muon_seconds(share) if setup.optim == MUON else 0
     if not (offload := setup.offload("optimizer")):
-        return moved / _bandwidth(setup)
+        return moved / _bandwidth(setup) + orthogonalizing
     rate = _bandwidth(setup) if setup.on_cpu else _HOST_MEMORY / setup.cluster.per_node
     travelling = own * (28 if offload["device"] == "nvme" else 6)
-    return moved / rate + travelling / _offload_rate(setup, offload["device"])
+    return moved / rate + travelling / _offload_rate(setup, offload["device"]) + orthogonalizing
+
+
+def _muon_seconds(share: Share) -> float:
+    """Five rounds of three products for each matrix, which the replicas share out."""
+    setup, card = share.setup, share.setup.cluster.card
+    sides = map(sorted, setup.shape.block_matrices)
+    flops = 5 * share.layers * sum(4 * short**2 * long + 2 * short**3 for short, long in sides)
+    peak = 1e12 * (card.fp32_tflops if setup.precision == "fp32" else card.half_tflops)
+    return flops / setup.replicas / (card.sustained_share * peak)
 
 
 def _communication(share: Share, computing: float) -> tuple[float, float]:

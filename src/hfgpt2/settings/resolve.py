@@ -18,7 +18,7 @@ from hfgpt2.settings.hub import HubSettings
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.lora import LoraSettings
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.optimizers import check_optimizer
+from hfgpt2.settings.optimizers import MUON, check_muon, check_optimizer
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.pipeline import check_pipeline, fit_engine_to_pipeline, replica_count
 from hfgpt2.settings.run import RunSettings, SaveSettings
@@ -181,6 +181,12 @@ def _resolved(given: dict[str, Any], machine: hardware.Machine | None) -> Settin
     if trainer.do_train:
         stage = engine["zero_optimization"]["stage"] if engine else None
         check_optimizer(trainer.optim, stage, save.save_only_model)
+    if trainer.do_train and trainer.optim == MUON:
+        check_muon(
+            *(values.get("optim_args"), engine["zero_optimization"] if engine else {}),
+            lora_rank=lora.lora_rank,
+            from_scratch=model.from_scratch,
+        )
     may_skip_engine = kernels.fused_kernels and not run.keep_deepspeed_engine
     return Settings(
         *(run, model, data, kernels, save, hub),

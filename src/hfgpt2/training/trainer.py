@@ -25,10 +25,11 @@ from hfgpt2.data.order.blocks import Examples, MicroBatch
 from hfgpt2.data.order.steps import Step
 from hfgpt2.errors import UserError
 from hfgpt2.parallel.ranks import Ranks
+from hfgpt2.settings.optimizers import MUON
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.tasks.base import Task
 from hfgpt2.training.engine.feed import ReadyStep
-from hfgpt2.training.engine.optimizers import own_optimizer
+from hfgpt2.training.engine.optimizers import muon_for, own_optimizer
 from hfgpt2.training.engine.replay import Accumulator
 from hfgpt2.training.engine.step import Stepper
 from hfgpt2.training.evaluation import evaluate_blocks
@@ -71,7 +72,9 @@ class TaskTrainer(TrainerWithHooks):
         for replaced in (DefaultFlowCallback, PrinterCallback, DEFAULT_PROGRESS_CALLBACK):
             self.remove_callback(replaced)
         self.optimizer_cls_and_kwargs = (
-            own_optimizer(settings, self.args) or self._stock_optimizer()
+            muon_for(stepper.stock_model, settings, self.args)
+            if settings.trainer.optim == MUON
+            else own_optimizer(settings, self.args) or self._stock_optimizer()
         )
 
     def _stock_optimizer(self) -> tuple[type[torch.optim.Optimizer], dict[str, object]]:

@@ -1,7 +1,8 @@
-"""Optimizers that keep a number for each row and column of a matrix, not for each element.
+"""The optimizers that are ours, and their options. Muon's maths is in `muon.py`.
 
-They work through a matrix a few rows at a time: one full-size temporary of the embedding would be
-hundreds of times larger than all their state.
+Adafactor and SM3 keep a number for each row and column of a matrix, not for each element. They work
+through a matrix a few rows at a time: one full-size temporary of the embedding would be hundreds of
+times larger than all their state.
 """
 
 import logging
@@ -12,9 +13,15 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
+from hfgpt2.errors import UserError
+from hfgpt2.kernels.matmul import fastest_library
+from hfgpt2.models.matrices import block_matrices
+from hfgpt2.settings.hardware import DTYPES
+from hfgpt2.settings.optimizers import muon_momentum
 from hfgpt2.settings.resolve import Settings
+from hfgpt2.training.engine.muon import Muon
 
 logger = logging.getLogger(__name__)
 
@@ -169,3 +176,25 @@ def own_optimizer(
             args.learning_rate,
         )
     return _CLASSES[name], {"lr": args.learning_rate}
+
+
+def muon_for(
+    model: PreTrainedModel, settings: Settings, args: TrainingArguments
+) -> tuple[type[torch.optim.Optimizer], dict[str, object]]:
+    """It orthogonalizes in the run's precision, with the library that is fastest for that."""
+    matrices, dtype = block_matrices(model), DTYPES[settings.precision]
+    if not matrices and settings.run.pipeline_stages == 1:  # a last stage may be only the head
+        raise UserError(
+            f"--optim muon: this {model.config.model_type} model has no list of blocks with "
+            "linear layers in them. Leave the flag out."
+        )
+    is_chosen = settings.device_type == "cpu" and settings.kernels.fused_kernels
+    return Muon, {
+        "matrices": matrices,
+        "momentum": muon_momentum(args.optim_args),
+        "dtype": dtype,
+        "library": fastest_library(dtype) if is_chosen else "torch",
+        "lr": args.learning_rate,
+        "betas": (args.adam_beta1, args.adam_beta2),
+        "eps": args.adam_epsilon,
+    }

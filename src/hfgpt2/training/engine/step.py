@@ -58,6 +58,7 @@ class Stepper:
     def attach(self, trainer: Trainer) -> None:
         optimizer = trainer.optimizer.optimizer
         self.tensors = self._whole_tensors(optimizer)
+        self.tensors.locate_for_muon(trainer.args.device)
         if self._exact:
             self._exact.restore()
         if self._stage == 0:

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from hfgpt2.compat import zero_state
+from hfgpt2.compat.zero_state import Fragment
 from hfgpt2.models.adapters import has_adapter, stored_name
 from hfgpt2.models.families import name_in_files
 from hfgpt2.storage.shards import Named
+from hfgpt2.training.engine.muon import Muon
 
 
 class WholeTensors:
@@ -55,6 +57,16 @@ class WholeTensors:
         }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
+    def locate_for_muon(self, device: torch.device) -> None:
+        """Tell that optimizer, if it is the run's, where this rank has each weight."""
+        if isinstance(self.optimizer, Muon):
+            masters = {weight: self._master(weight) for weight in self.optimizer.matrices}
+            whole = {key: Fragment(master, 0, 0, master.numel()) for key, master in masters.items()}
+            self.optimizer.locate(whole, device, torch.distributed.group.WORLD)
+
+    def _master(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight
+
     def _trained(self, *, write: bool = False) -> Named:
         is_adapter = has_adapter(self.model)
         return (
@@ -79,9 +91,9 @@ class ZeroTensors(WholeTensors):
         from deepspeed.utils import safe_get_full_optimizer_state
 
         zero_state.link_state(self.optimizer)
-        flat = zero_state.flat_partitions(self.optimizer)[0]
-        example = self.optimizer.optimizer.state.get(flat, {})
+        fragments = zero_state.fragments(self.optimizer)
         for name, parameter in self._trained():
+            example = self.optimizer.optimizer.state.get(fragments[parameter].holder, {})
             for key in sorted(example):
                 value = torch.as_tensor(example[key])
                 whole = safe_get_full_optimizer_state(parameter, key) if value.dim() else value
@@ -90,22 +102,29 @@ class ZeroTensors(WholeTensors):
     def load_optimizer_state(self, stored: Mapping[str, torch.Tensor]) -> None:
         if not stored:
             return
-        first, keys = next(iter(_keys_by_parameter(stored).items()))
-        counters = {key: value for key in keys if not (value := stored[f"{first}/{key}"]).dim()}
-        elementwise = [key for key in keys if key not in counters]
-        inner = self.optimizer.optimizer
+        inner, keys = self.optimizer.optimizer, _keys_by_parameter(stored)
         names = {parameter: name for name, parameter in super()._trained()}
+        fragments = zero_state.fragments(self.optimizer)
+        examples = {fragments[p].holder: name for p, name in names.items() if name in keys}
         for flats, parameters in zero_state.in_memory(self.optimizer, [*names], write=True):
             for flat in flats:
                 device = flat.device if inner.defaults.get("fused") else "cpu"
+                example = {key: stored[f"{examples[flat]}/{key}"] for key in keys[examples[flat]]}
                 # Each partition counts for itself: a shared step would advance once for each.
-                inner.state[flat] = {key: torch.zeros_like(flat) for key in elementwise} | {
-                    key: value.to(device, copy=True) for key, value in counters.items()
+                inner.state[flat] = {
+                    key: torch.zeros_like(flat) if value.dim() else value.to(device, copy=True)
+                    for key, value in example.items()
                 }
             zero_state.link_state(self.optimizer)
             for parameter in parameters:
-                for key in elementwise:
-                    _set_master(parameter, stored[f"{names[parameter]}/{key}"], key)
+                for key in keys[names[parameter]]:
+                    if inner.state[fragments[parameter].holder][key].dim():
+                        _set_master(parameter, stored[f"{names[parameter]}/{key}"], key)
+
+    def locate_for_muon(self, device: torch.device) -> None:
+        if isinstance(inner := self.optimizer.optimizer, Muon):
+            fragments = zero_state.fragments(self.optimizer)
+            inner.locate(fragments, device, self.optimizer.dp_process_group)
 
     def _trained(self, *, write: bool = False) -> Named:
         names = {parameter: name for name, parameter in super()._trained()}

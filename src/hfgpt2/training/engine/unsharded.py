@@ -68,6 +68,7 @@ class UnshardedStepper(Stepper):
         for group in optimizer.param_groups:
             group["params"] = [masters[weight] for weight in group["params"]]
         self.tensors = _MasterTensors(self.model, masters, optimizer)
+        self.tensors.locate_for_muon(trainer.args.device)
 
     def scaled(self, loss: Tensor) -> Tensor:
         return loss * self.scale.on_device() if self.scale else loss
@@ -159,6 +160,9 @@ class _MasterTensors(WholeTensors):
         shared = {id(tensor): masters.get(tensor, tensor) for tensor in tensors}
         super().__init__(copy.deepcopy(model, shared), optimizer)
         self._masters = masters
+
+    def _master(self, weight: Tensor) -> Tensor:
+        return self._masters[weight]
 
     @torch.no_grad()
     def load_weights(self, stored: Mapping[str, Tensor]) -> None:

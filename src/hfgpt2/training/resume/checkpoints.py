@@ -67,7 +67,8 @@ class Saver:
 
     @cached_property
     def checkpoint_bytes(self) -> int:
-        state = sum(state_bytes(self.optim, shape) for shape in self.shapes)
+        vocabulary = self.inputs.config.get_text_config().vocab_size
+        state = sum(state_bytes(self.optim, shape, vocabulary in shape) for shape in self.shapes)
         return self.model_bytes + (0 if self.settings.save_only_model else state)
 
     @property
