@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hfgpt2.inference import gpu_trial, native_engine
 from hfgpt2.inference.continuation import Continuation
-from hfgpt2.inference.gpu_step import Batch, Start
-from hfgpt2.inference.gpu_trial import Step
+from hfgpt2.inference.gpu_step import SlotBatch, SlotStart
+from hfgpt2.inference.gpu_trial import DecodingStep
 from hfgpt2.inference.sampling import Sampler, require_token
 from hfgpt2.inference.stock_engine import StockEngine
 
@@ -58,8 +58,8 @@ class GpuEngine:
         self.texts_ahead = 0
         self._model, self._batch_size, self._compiles = model, batch_size, compiles
         self._stock = StockEngine(model, batch_size=batch_size)
-        self._batch: Batch | None = None
-        self._graphs: dict[str, Step] = {}  # of that batch; the last one is used
+        self._batch: SlotBatch | None = None
+        self._graphs: dict[str, DecodingStep] = {}  # of that batch; the last one is used
         self._set_aside: set[str] = set()
         self._is_sound = True
         self._texts = self._tokens = 0
@@ -95,7 +95,7 @@ class GpuEngine:
         self._tokens += sum(len(row.ids) for row in rows)
         self.texts_ahead -= len(rows)
 
-    def _batch_for(self, rows: Sequence[Continuation], sampler: Sampler) -> Batch | None:
+    def _batch_for(self, rows: Sequence[Continuation], sampler: Sampler) -> SlotBatch | None:
         """The last one, with its graphs, unless it is too small."""
         slots = min(len(rows), self._batch_size)
         needed = max(len(row.window) + _tokens_before_a_slide(row) - 1 for row in rows)
@@ -111,7 +111,7 @@ class GpuEngine:
         capacity = max(_SMALLEST_CAPACITY, 1 << (needed - 1).bit_length())
         capacity = min(capacity, self._model.config.max_position_embeddings)
         try:
-            batch = Batch(self._model, sampler, rows[0].rules.ends, slots, capacity)
+            batch = SlotBatch(self._model, sampler, rows[0].rules.ends, slots, capacity)
             fault = None if gpu_trial.agrees(batch, batch.step) else _DIFFERS
         except Exception as error:
             fault = _failure(error)
@@ -122,7 +122,7 @@ class GpuEngine:
             self._batch = batch
         return self._batch
 
-    def _fastest_step(self, batch: Batch, rows: Sequence[Continuation]) -> Step:
+    def _fastest_step(self, batch: SlotBatch, rows: Sequence[Continuation]) -> DecodingStep:
         step = [batch.step, *self._graphs.values()][-1]
         for form in self._repaid_forms(batch, rows):
             if form in self._set_aside or {form, _COMPILED} & self._graphs.keys():
@@ -142,7 +142,7 @@ class GpuEngine:
                 step = self._graphs[form] = graph
         return step
 
-    def _repaid_forms(self, batch: Batch, rows: Sequence[Continuation]) -> list[str]:
+    def _repaid_forms(self, batch: SlotBatch, rows: Sequence[Continuation]) -> list[str]:
         if not gpu_trial.can_capture(batch.device):
             return []
         texts = max(self.texts_ahead, len(rows))
@@ -156,7 +156,7 @@ class GpuEngine:
         return [_GRAPH] if most_steps >= _GRAPH_PAYS_FROM_STEPS else []
 
 
-def _fault_of(step: Step, rival: Step, batch: Batch) -> str | None:
+def _fault_of(step: DecodingStep, rival: DecodingStep, batch: SlotBatch) -> str | None:
     if not gpu_trial.agrees(batch, step):
         return _DIFFERS
     own, other = (gpu_trial.seconds(each, batch.device) for each in (step, rival))
@@ -176,7 +176,7 @@ def _tokens_before_a_slide(row: Continuation) -> int:
 
 
 def _write(
-    rows: Sequence[Continuation], batch: Batch, step: Step, on_step: Callable[[], None]
+    rows: Sequence[Continuation], batch: SlotBatch, step: DecodingStep, on_step: Callable[[], None]
 ) -> None:
     """The card is given its next steps before the host waits for the last ones."""
     waiting = deque(rows)
@@ -193,7 +193,7 @@ def _write(
         earlier = latest
 
 
-def _fill_slots(seats: dict[int, _Seat], waiting: deque[Continuation], batch: Batch) -> None:
+def _fill_slots(seats: dict[int, _Seat], waiting: deque[Continuation], batch: SlotBatch) -> None:
     starts = {}
     for slot in range(batch.slots):
         if slot in seats and not seats[slot].is_over:
@@ -207,12 +207,14 @@ def _fill_slots(seats: dict[int, _Seat], waiting: deque[Continuation], batch: Ba
         size, count = len(row.window), _tokens_before_a_slide(row)
         seats[slot] = _Seat(row, read=size, queued=size, end=size + count)
         may_end_after = batch.sampler.min_new_tokens - len(row.ids)
-        starts[slot] = Start(row.window, row.random.random(count), may_end_after)
+        starts[slot] = SlotStart(row.window, row.random.random(count), may_end_after)
     if starts:
         batch.seat(list(starts), list(starts.values()))
 
 
-def _queue_steps(seats: dict[int, _Seat], batch: Batch, step: Step) -> Callable[[], None] | None:
+def _queue_steps(
+    seats: dict[int, _Seat], batch: SlotBatch, step: DecodingStep
+) -> Callable[[], None] | None:
     """Returns what waits for these steps' tokens and adds them to their texts."""
     # The first token of all is not kept waiting for company.
     is_first = all(seat.queued == seat.read and not seat.row.ids for seat in seats.values())

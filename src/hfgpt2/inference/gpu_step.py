@@ -17,7 +17,7 @@ from hfgpt2.inference.native_engine import TANH_GELUS
 from hfgpt2.inference.sampling import Sampler
 
 
-class Start(NamedTuple):
+class SlotStart(NamedTuple):
     """What a text brings to its slot."""
 
     window: list[int]
@@ -58,7 +58,7 @@ def run_block(block: Any, hidden: Tensor, cache: Tensor, to: Attending, is_tanh:
 BlockFunction = Callable[[Any, Tensor, Tensor, Attending, bool], Tensor]
 
 
-class Batch:
+class SlotBatch:
     """A slot with no text, or whose text is over, goes on writing tokens that nobody reads."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Batch:
         self._all_slots = torch.arange(slots, device=self.device)[:, None]
         self._columns = torch.arange(capacity, device=self.device)
 
-    def seat(self, slots: Sequence[int], starts: Sequence[Start]) -> None:
+    def seat(self, slots: Sequence[int], starts: Sequence[SlotStart]) -> None:
         """Read each window but for its last token, with which the next step begins."""
         tokens = np.zeros((len(starts), self.tokens.shape[1]), np.int64)
         draws = np.zeros(tokens.shape)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfgpt2.inference.gpu_step import Batch, Start, run_block
+from hfgpt2.inference.gpu_step import SlotBatch, SlotStart, run_block
 
-Step = Callable[[], Tensor]
+DecodingStep = Callable[[], Tensor]
 
 _LONGEST_PROMPT, _STEPS = 5, 2
 POSITIONS_NEEDED = _LONGEST_PROMPT + _STEPS
@@ -26,13 +26,13 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def captured(batch: Batch, *, compiled: bool) -> Step:
+def captured(batch: SlotBatch, *, compiled: bool) -> DecodingStep:
     """The step as a CUDA graph. All the blocks share one compiled function."""
     block = torch.compile(run_block, fullgraph=True, dynamic=False) if compiled else run_block
     return _as_graph(partial(batch.step, block), batch.device)
 
 
-def _as_graph(step: Step, device: torch.device) -> Step:
+def _as_graph(step: DecodingStep, device: torch.device) -> DecodingStep:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     torch.cuda.synchronize(device)
     with torch.cuda.stream(stream):
@@ -60,17 +60,17 @@ def _as_graph(step: Step, device: torch.device) -> Step:
     return replay
 
 
-def agrees(batch: Batch, step: Step) -> bool:
+def agrees(batch: SlotBatch, step: DecodingStep) -> bool:
     """With the stock model, on two batches of other tokens, lengths and draws. It needs the slots
     to itself."""
     return all(_agrees_on(batch, step, turn) for turn in range(2))
 
 
-def _agrees_on(batch: Batch, step: Step, turn: int) -> bool:
+def _agrees_on(batch: SlotBatch, step: DecodingStep, turn: int) -> bool:
     model, slots, random = batch.model, range(batch.slots), np.random.default_rng(turn)
     sizes = [_LONGEST_PROMPT - (slot + 2 * turn) % _LONGEST_PROMPT for slot in slots]
     prompts = (random.integers(model.config.vocab_size, size=size).tolist() for size in sizes)
-    batch.seat(slots, [Start(prompt, random.random(_STEPS), 1) for prompt in prompts])
+    batch.seat(slots, [SlotStart(prompt, random.random(_STEPS), 1) for prompt in prompts])
     first = batch.lengths.clone()
     states = [step().clone() for _ in range(_STEPS)]
 
@@ -86,7 +86,7 @@ def _agrees_on(batch: Batch, step: Step, turn: int) -> bool:
     return bool(torch.stack(checks).all())
 
 
-def seconds(step: Step, device: torch.device) -> float:
+def seconds(step: DecodingStep, device: torch.device) -> float:
     """The least of a few."""
     times = []
     for _ in range(_TIMED_STEPS):

@@ -10,6 +10,7 @@ from typing import Any
 
 from hfgpt2.compat.deepspeed_config import JsonSchedule
 from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
+from hfgpt2.notes import without_notes
 from hfgpt2.parallel.launcher import place
 from hfgpt2.settings import hardware
 from hfgpt2.settings.checks import check_combinations, check_ranges
@@ -122,13 +123,8 @@ def resolve_settings(
 
 def with_changes(settings: Settings, changes: Mapping[str, object], origin: str) -> Settings:
     """What this launch would have had with these flags too. Its notes are not made again."""
-    notes = logging.getLogger(__package__)
-    level = notes.level
-    notes.setLevel(logging.ERROR)
-    try:
+    with without_notes():
         changed = _resolved({**settings.given, **typed_flags(changes)}, None)
-    finally:
-        notes.setLevel(level)
     return dataclasses.replace(changed, origins=changed.origins | dict.fromkeys(changes, origin))
 
 

@@ -2,8 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from hfgpt2.data.read.named_datasets import HubFile, hub_id
@@ -11,6 +10,7 @@ from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.splits import find_all_sources
 from hfgpt2.data.store.cache import DataCache, digest, write_json
 from hfgpt2.errors import UserError
+from hfgpt2.notes import without_notes
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.resolve import Settings, with_changes
@@ -49,7 +49,7 @@ def chosen_task(data: DataSettings, model: ModelSettings) -> str:
     """What cannot be read chooses nothing here, and is reported when the data is loaded."""
     task, note = DEFAULT_TASK, None
     if not (data.is_sample or data.text_column or data.line_by_line or data.train_tokenizer):
-        with suppress(UserError), _without_notes():
+        with suppress(UserError), without_notes():  # loading the data will make them
             task, note = _look(data, model, DataCache.at(model.cache_dir, data.overwrite_cache))
     if note:
         logger.log(logging.WARNING if task == DEFAULT_TASK else logging.INFO, "%s", note)
@@ -84,15 +84,3 @@ def _recognized(source: DataFile, data: DataSettings) -> _Finding:
                 return name, f"{source.name}: {found.reason}, so this run uses --task {name}."
             return DEFAULT_TASK, f"{source.name}: {found.reason}."
     return DEFAULT_TASK, None
-
-
-@contextmanager
-def _without_notes() -> Iterator[None]:
-    """Loading the data will make them."""
-    notes = logging.getLogger("hfgpt2.data")
-    level = notes.level
-    notes.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        notes.setLevel(level)

@@ -21,7 +21,7 @@ from hfgpt2.training.cadence import Cadence
 from hfgpt2.training.clock import Clock, TimeBudget
 from hfgpt2.training.engine.feed import BatchFormat, Feed, ReadyStep
 from hfgpt2.training.engine.ledger import Entry, Ledger
-from hfgpt2.training.engine.step_report import Figures, Outcome
+from hfgpt2.training.engine.step_report import StepFigures, StepOutcome
 from hfgpt2.training.reporting.callbacks import callback_states, restore_callbacks
 from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.checkpoints import BestWeights, Saver, stored_optimizer_state
@@ -131,7 +131,7 @@ class RunTrainer(TaskTrainer):
         if self.budget and self.ranks.is_first:
             planned = self.budget.planned_steps(self.run.step + ledger.is_prompt, seconds)
         ledger.send(
-            Figures(loss, self.grad_norm, self.stepper.was_skipped(self)),
+            StepFigures(loss, self.grad_norm, self.stepper.was_skipped(self)),
             tokens=tokens,
             position=position,
             learning_rate=self._learning_rate,
@@ -148,7 +148,7 @@ class RunTrainer(TaskTrainer):
             if control.should_evaluate or control.should_save or control.should_training_stop:
                 self.ledger.settle()
 
-    def _book(self, entry: Entry, outcome: Outcome, seconds: float) -> None:
+    def _book(self, entry: Entry, outcome: StepOutcome, seconds: float) -> None:
         run = self.run
         check_step(run, outcome.loss, outcome.skipped, self.settings.precision)
         self.stepper.catch_up(outcome.skipped)

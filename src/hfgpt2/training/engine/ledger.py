@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.training.engine.feed import Feed, ReadyStep
-from hfgpt2.training.engine.step_report import Figures, Notes, Outcome, Report
+from hfgpt2.training.engine.step_report import Notes, StepFigures, StepOutcome, StepReport
 from hfgpt2.training.memory import own_peak_bytes
 from hfgpt2.training.stopping import Interrupted, StopRequest
 
@@ -29,7 +29,7 @@ SLOW_STEP_SECONDS = 1.0
 class Entry:
     """A step that has been queued."""
 
-    report: Report
+    report: StepReport
     began: float
     position: dict[str, int] | None
     learning_rate: float
@@ -48,7 +48,7 @@ class Ledger:
         self,
         ranks: Ranks,
         stop: StopRequest,
-        book: Callable[[Entry, Outcome, float], None],
+        book: Callable[[Entry, StepOutcome, float], None],
         *,
         may_be_late: bool = True,
     ) -> None:
@@ -56,8 +56,8 @@ class Ledger:
         self._ranks, self._stop, self._book = ranks, stop, book
         self._is_late = may_be_late and reads_late(ranks.device)
         self.open: Entry | None = None
-        self.last: Outcome | None = None
-        self._report: Report | None = None
+        self.last: StepOutcome | None = None
+        self._report: StepReport | None = None
         self._steps = 0
         self._settled_at = self._seconds = 0.0
 
@@ -104,7 +104,7 @@ class Ledger:
 
     def send(
         self,
-        figures: Figures,
+        figures: StepFigures,
         *,
         tokens: int,
         position: dict[str, int] | None,
@@ -124,7 +124,7 @@ class Ledger:
             cannot_read_on=is_shared and not coming,
             is_slow=is_shared and self._seconds > SLOW_STEP_SECONDS,
         )
-        self._report = Report(figures, notes, self._ranks)
+        self._report = StepReport(figures, notes, self._ranks)
         self.open = Entry(self._report, self._began, position, learning_rate, not self.is_prompt)
         if self.is_prompt:
             self.settle()

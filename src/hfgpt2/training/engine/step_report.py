@@ -10,7 +10,7 @@ from torch import Tensor
 from hfgpt2.parallel.ranks import Ranks
 
 
-class Figures(NamedTuple):
+class StepFigures(NamedTuple):
     """One rank's, which only its device knows until the step has run."""
 
     loss: Tensor
@@ -31,7 +31,7 @@ class Notes(NamedTuple):
     is_slow: bool
 
 
-class Outcome(NamedTuple):
+class StepOutcome(NamedTuple):
     """Of all ranks together."""
 
     loss: float
@@ -40,8 +40,8 @@ class Outcome(NamedTuple):
     notes: Notes
 
 
-class Report:
-    def __init__(self, figures: Figures, notes: Notes, ranks: Ranks) -> None:
+class StepReport:
+    def __init__(self, figures: StepFigures, notes: Notes, ranks: Ranks) -> None:
         self._stages, device = ranks.stages, ranks.device
         on_card = device.type == "cuda"
         # Each rank fills its own row, so that the sum of the tables holds every rank's values.
@@ -63,10 +63,10 @@ class Report:
     @property
     def next_targets(self) -> Tensor:
         """The next global batch's, on the device."""
-        column = len(Figures._fields) + Notes._fields.index("next_targets")
+        column = len(StepFigures._fields) + Notes._fields.index("next_targets")
         return self._table[:, column].sum() / self._stages
 
-    def read(self) -> Outcome:
+    def read(self) -> StepOutcome:
         """Waits for this step, and not for any work that was queued after it."""
         if self._arrived:
             self._arrived.synchronize()
@@ -82,7 +82,7 @@ class Report:
             cannot_read_on=any(failures),
             is_slow=any(slow),
         )
-        return Outcome(sum(losses), norms[0], any(skips), notes)
+        return StepOutcome(sum(losses), norms[0], any(skips), notes)
 
     def _total(self, counts: Sequence[float]) -> int:
         """All stages of a pipeline count the same batches."""
