@@ -63,6 +63,7 @@ _RUN = {
 }
 _TRAINING_RESULTS = {
     "train_steps": ("Steps", ",.0f"),
+    "best_step": ("Step that these weights are from", ",.0f"),
     "train_loss": ("Mean training loss", ".4f"),
     "train_tokens_per_second": ("Tokens per second", ",.0f"),
 }

@@ -21,7 +21,8 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "above 0": (
         lambda value: value > 0,
         """per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps
-        num_train_epochs adam_epsilon save_minutes ddp_timeout torch_empty_cache_steps""",
+        num_train_epochs adam_epsilon save_minutes ddp_timeout torch_empty_cache_steps
+        early_stopping_patience""",
     ),
     "0 or more": (
         lambda value: value >= 0,
@@ -72,12 +73,18 @@ def check_combinations(
         name = by_epoch[0] if by_epoch else "save_strategy"
         raise UserError(f"--{name} epoch: a stream has no epochs. Use steps.")
     for needs_evaluation, flag in (
+        (save.early_stopping_patience, "--early_stopping_patience"),
         (save.load_best_model_at_end, "--load_best_model_at_end"),
         (save.save_strategy == "best", "--save_strategy best"),
         (trainer.lr_scheduler_type in METRIC_SCHEDULES, "This --lr_scheduler_type"),
     ):
         if needs_evaluation and trainer.eval_strategy == "no":
             raise UserError(f"{flag} needs evaluations during training. Give --eval_steps N.")
+    if save.early_stopping_patience and not save.load_best_model_at_end:
+        raise UserError(
+            "--early_stopping_patience ends with the best weights, and --load_best_model_at_end "
+            "is false. Drop one of them."
+        )
     for name, strategy, chosen in (
         ("save_steps", "steps", save.save_strategy),
         ("save_minutes", "time", save.save_strategy),

@@ -81,6 +81,7 @@ class TrainKeywords(TypedDict, total=False):
     save_total_limit: int | None
     save_only_model: bool
     load_best_model_at_end: bool
+    early_stopping_patience: int | None
     resume_from_checkpoint: PathName | bool | None
 
     # Hub

@@ -44,6 +44,10 @@ logger = logging.getLogger(__name__)
 
 _RUN_TYPES = {"baseline": "baseline", "optimized": "zero2"}
 _PLAIN_PIPELINE = '{"zero_optimization": {"stage": 1, "reduce_bucket_size": 10000000}}'
+# What a flag brings with it, whatever the task's defaults are.
+_IMPLIED: dict[str, dict[str, object]] = {
+    "early_stopping_patience": {"load_best_model_at_end": True},
+}
 SAMPLE_ORIGIN = "sample"
 # A few minutes on two cores.
 _SAMPLE_LIMITS = {
@@ -138,6 +142,8 @@ def _resolved(given: dict[str, Any], machine: hardware.Machine | None) -> Settin
     layers.fill(accelerate_launch.ORIGIN, accelerate_launch.accelerate_flags())
     check_ranges(values)
     zero = _fill_from_json(layers, world_size)
+    for name in filter(values.get, _IMPLIED):
+        layers.fill(name, _IMPLIED[name], announce=False)
     layers.fill("task", task_defaults(values), announce=False)
     check_ranges(values)
     if build_section(DataSettings, values).is_sample:

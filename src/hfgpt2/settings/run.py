@@ -60,6 +60,9 @@ class SaveSettings:
     )
     save_only_model: bool = flag(False, "leave out the optimizer: a third of the size")
     load_best_model_at_end: bool = flag(False, "end with the weights that evaluated best")
+    early_stopping_patience: int | None = flag(
+        None, "stop after so many evaluations in a row with no new best, and keep the best weights"
+    )
     resume_from_checkpoint: str | None = flag(
         None, "a checkpoint, or false to start again; by default the newest whole one"
     )

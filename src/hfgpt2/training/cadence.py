@@ -1,4 +1,4 @@
-"""When a run logs, evaluates and saves.
+"""When a run logs, evaluates and saves, and when it has stopped improving.
 
 Trainer sees the data as endless, which lets a resumed run begin at any step. So epochs are counted
 and ended here.
@@ -45,6 +45,23 @@ class Cadence(DefaultFlowCallback):
         step = self._run.step if step is None else step
         return step / (self._steps_per_epoch or self._run.planned_steps)
 
+    def is_out_of_patience(self, state: TrainerState) -> bool:
+        """Counted in the log, which every checkpoint holds, so a restart changes nothing."""
+        patience, best = self._save.early_stopping_patience, self._run.best_step
+        if not (patience and best):
+            return False
+        later = {e["step"] for e in state.log_history if "eval_loss" in e and e["step"] > best}
+        return len(later) >= patience
+
+    def on_train_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
+    ) -> None:
+        control.should_training_stop |= self.is_out_of_patience(state)
+
     def has_waited_long_enough(self) -> bool:
         return time.monotonic() - self._saved_at >= 60 * self._save.save_minutes
 
@@ -87,6 +104,7 @@ class Cadence(DefaultFlowCallback):
         if run.best_evaluation is None or sign * metrics[key] > sign * run.best_evaluation[key]:
             run.best_evaluation = run.last_evaluation
             control.should_save = True
+        control.should_training_stop |= self.is_out_of_patience(state)
 
     def on_save(self, *args: object, **kwargs: object) -> None:
         self._saved_at, self.is_time_to_save = time.monotonic(), False

@@ -184,8 +184,16 @@ class Run:
                 logger.warning("no room for a last checkpoint: saving the model alone.")
 
         final = state.last_evaluation if self.settings.trainer.do_eval else None
+        ending: Results = {}
+        if state.step < state.planned_steps and self.cadence.is_out_of_patience(trainer.state):
+            ending["stopped_early"] = True
+            logger.info(
+                "Stopped early at step %d of %d: %s has not improved since step %d.",
+                *(state.step, state.planned_steps),
+                *(self.cadence.metric_key(trainer.args), state.best_step),
+            )
         if save.load_best_model_at_end and state.best_step:
-            final = state.best_evaluation
+            final, ending["best_step"] = state.best_evaluation, state.best_step
             trainer.load_best_weights()
         self.record["steps"] = state.step
         self._model_files = self.saver.save_final_model(self.stepper.tensors)
@@ -193,6 +201,7 @@ class Run:
         tested = {} if test_data is None else trainer.score(test_data)
         return {
             **trainer.training_results(),
+            **ending,
             "train_samples": self.record["data"].get("train_blocks"),
             **evaluation_results(final, state.first_evaluation),
             **{key.replace("eval_", "test_", 1): value for key, value in tested.items()},

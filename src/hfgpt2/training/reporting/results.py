@@ -60,6 +60,9 @@ def print_results(results: Results, *, as_json: bool, sample: str | None = None)
         )
         rows["speed"] = f"{results['train_tokens_per_second']:,.0f} tokens/s"
         rows["skipped steps"] = str(results["train_skipped_steps"] or "")
+    if "best_step" in results:
+        ending = ", and the run stopped early" if results.get("stopped_early") else ""
+        rows["best step"] = f"{results['best_step']:,}{ending}"
     rows["peak memory"] = f"{results['peak_memory_bytes'] / 2**30:.2f} GiB"
     print(*(f"{label:17}{text}" for label, text in rows.items() if text), sep="\n")
     for title, key in ("validation", "eval_confusion_matrix"), ("test", "test_confusion_matrix"):

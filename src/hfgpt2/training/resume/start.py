@@ -275,7 +275,13 @@ class _Chooser:
         grew = limit > (record["step_limit"] or math.inf) or budget > (
             record["budget_seconds"] or math.inf
         )
-        return grew and limit > record["steps"]
+        return (grew or self._is_more_patient(record)) and limit > record["steps"]
+
+    def _is_more_patient(self, record: RunRecord) -> bool:
+        if not record["results"].get("stopped_early"):
+            return False
+        patience = self.settings.save.early_stopping_patience or math.inf
+        return patience > record["settings"]["early_stopping_patience"]
 
     def _limit(self, record: RunRecord) -> int | None:
         return step_limit(self.settings, self.corpus, Split(record["global_batch"], 1, 1))
