@@ -55,6 +55,9 @@ class TrainerWithHooks(TrainerWithSaveHook):
     def before_due_work(self) -> None:
         """The callbacks have said in `control` whether to log, evaluate, save or stop."""
 
+    def after_due_work(self) -> None:
+        """That work is done. At the end of an epoch, both hooks are called a second time."""
+
     def do_due_work(self) -> None:
         """Outside the loop, what Trainer does after a step if `control` asks for it."""
         self._maybe_log_save_evaluate(
@@ -64,6 +67,7 @@ class TrainerWithHooks(TrainerWithSaveHook):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self.before_due_work()
         super()._maybe_log_save_evaluate(*args, **kwargs)
+        self.after_due_work()
 
     def applied_grad_norm(self) -> Tensor | float | None:
         """The norm, if the update has been made already. Otherwise Trainer measures and clips, and

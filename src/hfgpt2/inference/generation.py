@@ -58,7 +58,7 @@ class Generation:
 def generate_text(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    prompt: str,
+    prompt: Prompt,
     *,
     max_new_tokens: int,
     seed: int,
@@ -66,6 +66,7 @@ def generate_text(
     stop_at_end: bool = True,
     synced: bool = False,
     fused_kernels: bool = True,
+    chat: Chat | None = None,
 ) -> Generation:
     """Sample one continuation; temperature 0 is greedy. ZeRO-3's ranks all call it, `synced`."""
     sampling = SamplingSettings(
@@ -86,7 +87,7 @@ def generate_text(
             engine = GpuEngine(model, batch_size=1, compiles=False)
         else:
             engine = NativeEngine(model, form, batch_size=1)
-    generator = Generator(engine, model, tokenizer, sampling)
+    generator = Generator(engine, model, tokenizer, sampling, chat)
     row = generator.start(prompt)
     with _evaluating(model):
         generator.run([row])

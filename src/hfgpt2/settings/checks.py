@@ -34,7 +34,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     ),
     "a whole number of steps, or a share of the run below 1": (
         lambda value: 0 < value < 1 or (value >= 1 and value == int(value)),
-        "logging_steps eval_steps save_steps",
+        "logging_steps eval_steps save_steps sample_steps",
     ),
     "above 0, or -1 to go by epochs": (lambda value: value > 0 or value == -1, "max_steps"),
     "from 0 to 4294967295": (lambda value: 0 <= value < 2**32, "seed data_seed"),

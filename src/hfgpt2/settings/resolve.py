@@ -47,6 +47,7 @@ _PLAIN_PIPELINE = '{"zero_optimization": {"stage": 1, "reduce_bucket_size": 1000
 # What a flag brings with it, whatever the task's defaults are.
 _IMPLIED: dict[str, dict[str, object]] = {
     "early_stopping_patience": {"load_best_model_at_end": True},
+    "sample_steps": {"sample_tokens": RunSettings.sample_tokens},
 }
 SAMPLE_ORIGIN = "sample"
 # A few minutes on two cores.

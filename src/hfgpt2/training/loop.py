@@ -23,6 +23,7 @@ from hfgpt2.training.engine.feed import BatchFormat, Feed, ReadyStep
 from hfgpt2.training.engine.ledger import Entry, Ledger
 from hfgpt2.training.engine.step_report import StepFigures, StepOutcome
 from hfgpt2.training.reporting.callbacks import callback_states, restore_callbacks
+from hfgpt2.training.reporting.samples import Samples
 from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.checkpoints import BestWeights, Saver, stored_optimizer_state
 from hfgpt2.training.stopping import StopRequest, check_step
@@ -41,6 +42,7 @@ class RunTrainer(TaskTrainer):
         *,
         record: RunRecord,
         cadence: Cadence,
+        samples: Samples,
         saver: Saver,
         clock: Clock,
         stop: StopRequest,
@@ -50,6 +52,7 @@ class RunTrainer(TaskTrainer):
         super().__init__(**arguments)
         self.record, self.cadence, self.saver = record, cadence, saver
         self.clock, self.stop, self.limit = clock, stop, record["step_limit"]
+        self.samples = samples
         self._own_callbacks = own_callbacks  # the caller's, whose state is saved too
         self.best = BestWeights(self.run, None)
         # Trainer's count of the tokens seen waits for the card at every micro-batch anyway.
@@ -81,7 +84,7 @@ class RunTrainer(TaskTrainer):
         restore_callbacks(self._own_callbacks, earlier)
 
     def begin(self) -> None:
-        """Plan the steps, tell the callbacks, and evaluate if that is due."""
+        """Plan the steps, tell the callbacks, and evaluate and sample if that is due."""
         run = self.run
         stored_plan = min(run.planned_steps or math.inf, self.limit or UNLIMITED_STEPS)
         self._plan(int(stored_plan) if self.budget else self.limit or 0)
@@ -91,6 +94,8 @@ class RunTrainer(TaskTrainer):
         loads_best = self.settings.save.load_best_model_at_end
         with swapped(self.args, "load_best_model_at_end", loads_best):
             self.control = self.callback_handler.on_train_begin(self.args, self.state, self.control)
+        if not run.step:
+            self.after_due_work()
         if not self.settings.trainer.do_eval:
             return
         if run.evaluation_due:  # A signal came between a step and its evaluation.
@@ -147,6 +152,12 @@ class RunTrainer(TaskTrainer):
             control.should_log = False
             if control.should_evaluate or control.should_save or control.should_training_stop:
                 self.ledger.settle()
+
+    def after_due_work(self) -> None:
+        # A time budget plans anew at every step, and the cadence only now and then.
+        if self.samples.is_due(self.state.global_step, self.cadence.fitted_steps):
+            self.ledger.settle()
+            self.samples.show(self.model, self.state.global_step)
 
     def _book(self, entry: Entry, outcome: StepOutcome, seconds: float) -> None:
         run = self.run

@@ -11,9 +11,7 @@ import psutil
 from transformers import PreTrainedModel, TrainerCallback
 
 from hfgpt2.errors import RunError, UserError
-from hfgpt2.inference.generation import generate_text
 from hfgpt2.models.fast.apply import KernelChoice
-from hfgpt2.models.heads import Head, head_of
 from hfgpt2.models.weights.loading import load_model
 from hfgpt2.parallel import launcher
 from hfgpt2.parallel.ranks import Ranks
@@ -38,6 +36,7 @@ from hfgpt2.training.reporting import summary
 from hfgpt2.training.reporting.callbacks import shield_from_trackers, stop_when_they_fail
 from hfgpt2.training.reporting.progress import Progress
 from hfgpt2.training.reporting.results import Results, evaluation_results, write_results
+from hfgpt2.training.reporting.samples import FAILURES, Samples
 from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.checkpoints import Saver, WriteFailed
 from hfgpt2.training.resume.start import Start
@@ -82,6 +81,7 @@ class Run:
         self.stop = StopRequest(ranks)
         self.cadence = Cadence(state, settings.save, corpus.train.steps_per_epoch(plan))
         self.progress = Progress(state)
+        self.samples = Samples(settings, inputs, ranks)
         self.saver = Saver(
             folder=settings.output_dir,
             settings=settings.save,
@@ -107,6 +107,7 @@ class Run:
             settings=settings,
             record=self.record,
             cadence=self.cadence,
+            samples=self.samples,
             saver=self.saver,
             clock=self.clock,
             stop=self.stop,
@@ -114,6 +115,7 @@ class Run:
         )
         # Callbacks expect it there. Trainer itself would change the model's config to match it.
         self.trainer.callback_handler.processing_class = inputs.tokenizer
+        self.samples.send_to(self.trainer.callback_handler.callbacks)
         stop_when_they_fail(self.trainer, callbacks, self.stop)
         shield_from_trackers(self.trainer)
         summary.announce(settings, self.record, kernels, self.saver.model_bytes // 4)
@@ -211,27 +213,19 @@ class Run:
 
     def _sample(self, results: Results) -> str | None:
         """Adds the speed of generating to the results."""
-        settings, is_sharded = self.settings, self.settings.zero_stage == 3
-        is_wanted = settings.run.sample_tokens and head_of(self.inputs.config) == Head.CAUSAL
-        if not is_wanted or not (self.ranks.is_first or is_sharded):
+        if not self.samples.are_written_here:
             return None
         try:
-            generation = generate_text(
+            text, generation = self.samples.write(
                 self.model if self.ranks.stages == 1 else self._saved_model(),
-                self.inputs.tokenizer,
-                settings.run.prompt,
-                max_new_tokens=settings.run.sample_tokens,
-                seed=settings.trainer.seed,
-                stop_at_end=False,
-                synced=is_sharded,
-                fused_kernels=settings.kernels.fused_kernels,
+                fused_kernels=self.settings.kernels.fused_kernels,
             )
-        except (RunError, RuntimeError, ValueError, MemoryError) as error:
+        except FAILURES as error:
             logger.warning("the model is saved, but there is no sample: %s", error)
             return None
         results["generation_latency_seconds"] = generation.seconds
         results["generation_tokens_per_second"] = generation.new_tokens / generation.seconds
-        return settings.run.prompt + generation.text
+        return text
 
     def _write_reports(self, results: Results) -> None:
         from hfgpt2.reports.charts import plot_run  # matplotlib would slow the start

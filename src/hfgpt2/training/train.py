@@ -27,6 +27,7 @@ from hfgpt2.training.evaluation import evaluate_only, store_evaluation
 from hfgpt2.training.inputs import batch_plan, describe_model, load_inputs
 from hfgpt2.training.memory import explained_out_of_memory
 from hfgpt2.training.reporting.results import Results
+from hfgpt2.training.reporting.samples import check_sampling
 from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.agreement import agreed_start
 from hfgpt2.training.resume.checkpoints import WriteFailed
@@ -75,6 +76,7 @@ def _check_flags(settings: Settings) -> None:
         require_utf8("--output_dir", settings.output_dir.absolute())  # as a checkpoint is loaded
         require_utf8("--prompt", settings.run.prompt)
         finish_move(settings.output_dir)  # It may hold the model that the run starts from.
+        check_sampling(settings)
         check_installed(settings.trainer.optim)
         check_lora(settings.model, settings.lora, settings.output_dir)
 
