@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 from transformers import PreTrainedModel, TrainerCallback
 
+from hfgpt2.data.order.steps import is_past_first_epoch
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.models.fast.apply import KernelChoice
 from hfgpt2.models.weights.loading import load_model
@@ -37,6 +38,7 @@ from hfgpt2.training.reporting.callbacks import shield_from_trackers, stop_when_
 from hfgpt2.training.reporting.progress import Progress
 from hfgpt2.training.reporting.results import Results, evaluation_results, write_results
 from hfgpt2.training.reporting.samples import FAILURES, Samples
+from hfgpt2.training.reporting.verdict import Course
 from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.checkpoints import Saver, WriteFailed
 from hfgpt2.training.resume.start import Start
@@ -197,6 +199,8 @@ class Run:
         if save.load_best_model_at_end and state.best_step:
             final, ending["best_step"] = state.best_evaluation, state.best_step
             trainer.load_best_weights()
+        if verdict := self._course(final).verdict():
+            ending["warning"] = verdict
         self.record["steps"] = state.step
         self._model_files = self.saver.save_final_model(self.stepper.tensors)
         test_data = self.inputs.corpus.test
@@ -210,6 +214,18 @@ class Run:
             "peak_memory_bytes": peak_memory_bytes(self.ranks),
             "startup_seconds": self.startup_seconds,
         }
+
+    def _course(self, final: Results | None) -> Course:
+        state, args = self.state, self.trainer.args
+        metric = self.cadence.metric_key(args)
+        return Course(
+            *(state.first_evaluation, final, self.trainer.state.log_history, metric),
+            greater_is_better=args.greater_is_better,
+            learning_rate=args.learning_rate,
+            has_adapter=bool(self.settings.lora.lora_rank),
+            is_held_out=bool(self.record["data"].get("held_out")),
+            has_repeated=self.cadence.epoch() > 1 or is_past_first_epoch(state.data_position),
+        )
 
     def _sample(self, results: Results) -> str | None:
         """Adds the speed of generating to the results."""

@@ -108,6 +108,8 @@ def _train(settings: Settings, read_inputs: Callable[[], Inputs], caller: Caller
         try:
             if is_first:
                 caller.show(results)
+                if "warning" in results:  # last, where it is read
+                    logger.warning("%s", results["warning"])
         finally:  # A closed pipe or a full disk under the output must not keep the model here.
             if hub and start.is_elsewhere:
                 logger.warning(

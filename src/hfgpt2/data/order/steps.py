@@ -35,6 +35,10 @@ class Step:
     position: dict[str, int] | None = None  # where a stream goes on after this step
 
 
+def is_past_first_epoch(position: dict[str, int] | None) -> bool:
+    return any(epoch for key, epoch in (position or {}).items() if key.endswith("epoch"))
+
+
 class TrainData(ABC):
     @abstractmethod
     def steps_per_epoch(self, plan: BatchPlan) -> int | None:
