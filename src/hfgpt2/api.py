@@ -29,6 +29,8 @@ from hfgpt2.training.stopping import DataFailed, Interrupted, StopRequest
 
 logger = logging.getLogger(__name__)
 
+_Data = PythonRows | Mapping[str, PythonRows]  # by name, for the sources of a mixture
+
 
 @dataclass(frozen=True)
 class FinishedRun:
@@ -39,8 +41,8 @@ class FinishedRun:
 
 def train(
     *,
-    train_data: PythonRows | None = None,
-    validation_data: PythonRows | None = None,
+    train_data: _Data | None = None,
+    validation_data: _Data | None = None,
     test_data: PythonRows | None = None,
     callbacks: Iterable[TrainerCallback | type[TrainerCallback]] | None = None,
     **flags: Unpack[TrainKeywords],
@@ -49,6 +51,7 @@ def train(
 
     Args:
         train_data: strings, dicts, a DataFrame or a `datasets.Dataset`, in place of `train_file`.
+            With `data_weights`, a dict that holds such rows under the name of each source.
         validation_data: the same, in place of `validation_file`.
         test_data: the same, in place of a classifier's `test_file`.
         callbacks: Transformers' `TrainerCallback`s.
@@ -84,15 +87,18 @@ def _instances(callbacks: Iterable[object]) -> list[TrainerCallback]:
     return [each() if isinstance(each, type) else each for each in listed]
 
 
-def _settings(flags: Mapping[str, object], data: Mapping[str, PythonRows]) -> Settings:
+def _settings(flags: Mapping[str, object], data: Mapping[str, _Data]) -> Settings:
     """Rows become files, so that they take the very path that a file takes."""
-    for part, rows in data.items():
-        check_rows(f"{part}_data", rows)
+    sources = _sources(data, is_mixture=flags.get("data_weights") is not None)
+    for part, named in sources.items():
+        for rows in named.values():
+            check_rows(f"{part}_data", rows)
         for rival in (f"{part}_file", *(["dataset_name"] if part == "train" else [])):
             if flags.get(rival) is not None:
                 raise UserError(f"{part}_data and {rival} both give that data. Drop one.")
     # The flags come first: they may be wrong, and they say where the cache is.
-    settings = resolve({**flags, **{f"{part}_file": f"{part}_data" for part in data}})
+    stand_ins = {f"{part}_file": [f"{part}_data"] * len(sources[part]) for part in data}
+    settings = resolve({**flags, **stand_ins})
     if settings.engine and (loaded := loaded_accelerator()) != settings.device_type:
         raise UserError(
             f"--deepspeed: this process loaded DeepSpeed for {loaded}, so it cannot run on "
@@ -102,10 +108,31 @@ def _settings(flags: Mapping[str, object], data: Mapping[str, PythonRows]) -> Se
         return settings
     cache = DataCache.at(settings.model.cache_dir)
     files = {
-        f"{part}_file": stored_rows(f"{part}_data", rows, settings.data, cache)
-        for part, rows in data.items()
+        f"{part}_file": [
+            stored_rows(f"{part}_data", rows, settings.data, cache, name)
+            for name, rows in named.items()
+        ]
+        for part, named in sources.items()
     }
     return with_changes(settings, files, "flag")
+
+
+def _sources(data: Mapping[str, _Data], *, is_mixture: bool) -> dict[str, dict[str, PythonRows]]:
+    """Each part's rows, by the name of their source. Outside a mixture there is one, unnamed."""
+    sources: dict[str, dict[str, PythonRows]] = {}
+    for part, rows in data.items():
+        if is_mixture and isinstance(rows, Mapping):
+            sources[part] = {str(name): own for name, own in rows.items()}
+            if list(sources[part]) != list(sources.get("train", sources[part])):
+                raise UserError(f"{part}_data: give it the keys of train_data, in their order.")
+        elif is_mixture and part == "train":
+            raise UserError(
+                "data_weights: give train_data as a dict with the rows of each source, as in "
+                "{'books': books, 'news': news}."
+            )
+        else:
+            sources[part] = {"": rows}
+    return sources
 
 
 def _until_stopped(

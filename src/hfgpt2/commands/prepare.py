@@ -40,6 +40,11 @@ def main(argv: list[str]) -> None:
         raise UserError("--output_dir: it is missing. Name the folder for train.bin and val.bin.")
     if data.is_sample:
         raise UserError("There is no data to prepare. Add --train_file or --dataset_name.")
+    if data.data_weights:
+        raise UserError(
+            "--data_weights: prepare joins its files into one. Prepare each source into a folder "
+            "of its own, and give those and the weights to hfgpt2 train."
+        )
     for name in _FOR_TRAINING:
         if getattr(data, name) != getattr(DataSettings, name):
             logger.info("--%s does not change the token files. Give it to hfgpt2 train.", name)

@@ -49,6 +49,14 @@ class RowSizes:
 
 
 @dataclass(frozen=True)
+class MixedSource:
+    name: str
+    share: float
+    examples: int | None  # None for a stream of rows
+    is_estimate: bool  # from the sizes of a stream's files
+
+
+@dataclass(frozen=True)
 class Corpus:
     train: TrainData | None
     validation: Examples | None
@@ -63,6 +71,7 @@ class Corpus:
     chat_template: ChatTemplate | None = None  # if the examples were written with one
     start_id: int | None = None  # the token that every block of text is made to begin with
     row_sizes: RowSizes | None = None
+    mixture: tuple[MixedSource, ...] = ()  # what it trains on, under --data_weights
 
 
 def load_corpus(

@@ -15,7 +15,7 @@ from hfgpt2.data.read.text_files import Tally
 from hfgpt2.data.store.cache import DataCache, digest
 from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.data.store.token_files import check_for_character_ids, open_token_file, read_sidecar
-from hfgpt2.data.store.tokenizing import tokenize
+from hfgpt2.data.store.tokenizing import estimated_tokens, tokenize
 from hfgpt2.data.store.tokens import TokenFile, Tokens
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
@@ -38,6 +38,8 @@ class TokenSplit:
     tokens: Tokens
     documents: int | None  # unknown for others' token files
     fingerprint: str
+    # Each file with its tokens. Text files that were tokenized together share theirs by size.
+    files: Sequence[tuple[DataFile, float]] = ()
 
 
 def find_all_sources(
@@ -116,10 +118,12 @@ def load_split(
         )
     parts: list[TokenFile] = []
     documents: list[int | None] = []
+    files: list[tuple[DataFile, float]] = []
     groups = [list(group) for _, group in groupby(sources, opened.__contains__)]
     for group in groups:
         if group[0] in opened:
             parts += [opened[source] for source in group]
+            files += [(source, len(opened[source])) for source in group]
             documents += [(read_sidecar(opened[s].path) or {}).get("documents") for s in group]
         else:
             file, tally = tokenize(group, settings, encoder, cache, group is not groups[-1])
@@ -128,9 +132,11 @@ def load_split(
                 raise no_text(group)
             parts.append(replace(file, vocab_size=vocab_size))
             documents.append(tally.documents)
+            scale = file.count / (estimated_tokens(group) or 1)
+            files += [(source, scale * estimated_tokens([source])) for source in group]
     tokens = Tokens(parts, widths.pop())
     known = None if None in documents else sum(filter(None, documents))
-    return TokenSplit(tokens, known, digest([part.fingerprint for part in parts]))
+    return TokenSplit(tokens, known, digest([part.fingerprint for part in parts]), files)
 
 
 def no_text(sources: Sequence[DataFile]) -> UserError:
@@ -174,6 +180,8 @@ def hold_out(
 
     held = tokens.stretch(cut)
     logger.info("The last %.3g%% of the data is held out for validation.", 100 * len(held) / total)
+    sources, stops = [file for file, _ in whole.files], np.cumsum([n for _, n in whole.files])
+    note_narrow_hold_out(sources[np.searchsorted(stops, cut, "right") :], sources, settings)
     train_documents = held_documents = None
     if whole.documents:
         ends = sum(int((ids == end_id).sum()) for _, ids in held.stretch(0, -1).scan())
@@ -184,6 +192,20 @@ def hold_out(
         TokenSplit(tokens.stretch(0, cut), train_documents, digest(whole.fingerprint, 0, cut)),
         TokenSplit(held, held_documents, digest(whole.fingerprint, cut, total)),
     )
+
+
+def note_narrow_hold_out(
+    held: Sequence[DataFile], sources: Sequence[DataFile], settings: DataSettings
+) -> None:
+    """A Hub data set's files, and mostly those of one folder, are alike."""
+    is_narrow = len(held) == 1 or len(settings.train_file) > 1
+    if held and len(held) < len(sources) and is_narrow and not hub_id(settings.dataset_name):
+        logger.warning(
+            "of the %s files, the held-out part comes from %s, so the validation scores say little "
+            "about any that differ. Give a --validation_file, or name each source in --train_file "
+            "with --data_weights, which holds out a part of each.",
+            *(f"{len(sources):,}", names_of(held)),
+        )
 
 
 def summary(split: TokenSplit) -> str:

@@ -98,7 +98,8 @@ def planned_steps(settings: Settings, setup: Setup) -> int | None:
     if settings.run.time_budget and "num_train_epochs" not in settings.origins:
         return None
     files = [user_path(name) for name in data.train_file]
-    blocks: list[float] = [data.max_train_samples] if data.max_train_samples else []
+    sources = sum(map(bool, data.data_weights)) or 1
+    blocks: list[float] = [data.max_train_samples * sources] if data.max_train_samples else []
     is_packed = not task_named(setup.task).learns_rows
     if is_packed and files and all(f.suffix in _BYTES_PER_TOKEN and f.is_file() for f in files):
         tokens = sum(file.stat().st_size / _BYTES_PER_TOKEN[file.suffix] for file in files)

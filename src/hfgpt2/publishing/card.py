@@ -25,6 +25,7 @@ _SETTINGS = (
     "adam_beta1",
     "adam_beta2",
     "max_grad_norm",
+    "data_weights",
     "max_train_samples",
     "max_eval_samples",
     "max_positions",

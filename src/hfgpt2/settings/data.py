@@ -1,6 +1,7 @@
 """Which text or tokens a run reads, and how they become blocks."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
 from hfgpt2.errors import UserError
@@ -49,6 +50,9 @@ class DataSettings:
     start_token: bool = flag(
         True, "begin every block with the tokenizer's start token, if it adds one to a text"
     )
+    data_weights: tuple[float, ...] = flag(
+        (), "mix the names in --train_file in these proportions, and score each apart"
+    )
 
     def __post_init__(self) -> None:
         for name, least in _MINIMA.items():
@@ -70,12 +74,40 @@ class DataSettings:
                 raise UserError(f"--{name}: no data set is named. Add --dataset_name.")
         if (*self.train_file, *self.validation_file).count("-") > 1:
             raise UserError("-: standard input can be read only once. Name a file for the rest.")
+        if self.data_weights:
+            self._check_weights()
         try:
             "".encode(self.encoding)
         except LookupError:
             raise UserError(
                 f"--encoding: {self.encoding!r} is unknown. Give one such as cp1252 or utf-16."
             ) from None
+
+    def _check_weights(self) -> None:
+        weights, count = self.data_weights, len(self.train_file)
+        if self.dataset_name:
+            raise UserError(
+                "--data_weights: --dataset_name is one source. Run `hfgpt2 prepare` on each data "
+                "set, and name their folders in --train_file."
+            )
+        if len(weights) != count or count < 2:
+            raise UserError(
+                f"--data_weights has {len(weights)}, and --train_file names {count}. Name two or "
+                "more sources, and give a weight for each. A folder or a quoted glob is one source."
+            )
+        if min(weights) < 0 or not max(weights):
+            raise UserError("--data_weights: make each 0 or more, and at least one above 0.")
+        if len(self.validation_file) not in (0, 1, count):
+            raise UserError(
+                f"--validation_file: with --data_weights, name one for each of the {count} "
+                "sources, in their order, or a single one for the whole run."
+            )
+
+    @property
+    def shares(self) -> list[float]:
+        """Of each source in a mixture. Weights of 7 3 and of 0.7 0.3 give the very same."""
+        weights = [Fraction(str(weight)) for weight in self.data_weights]
+        return [float(weight / sum(weights)) for weight in weights]
 
     @property
     def is_sample(self) -> bool:

@@ -67,6 +67,7 @@ class TrainKeywords(TypedDict, total=False):
     overwrite_cache: bool
     dataset_revision: str | None
     start_token: bool
+    data_weights: Sequence[float] | None
 
     # Speed
     attention: Attention

@@ -5,7 +5,7 @@ instance, from `for_run`, computes the loss and the scores of micro-batches.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
@@ -14,8 +14,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.order.blocks import MicroBatch
+from hfgpt2.data.order.mixture import Mixture
+from hfgpt2.data.order.steps import DrawnData, TrainData
 from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.store.prepared import Preparation, Sidecars, prepare_text
+from hfgpt2.errors import UserError
 from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.models.heads import Head
 from hfgpt2.settings.data import DataSettings
@@ -82,6 +85,14 @@ class Task(TaskRules, ABC):
         cls, settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
     ) -> Corpus:
         """It may add to the tokenizer and the config what the saved model will need."""
+
+    @classmethod
+    def mix(cls, sources: Sequence[TrainData], shares: Sequence[float]) -> TrainData:
+        """For --data_weights, given the training data of each source."""
+        drawn = [source for source in sources if isinstance(source, DrawnData)]
+        if len(drawn) < len(sources):
+            raise UserError("--data_weights: this task cannot mix sources. Leave the flag out.")
+        return Mixture(drawn, shares)
 
     @classmethod
     @abstractmethod

@@ -18,6 +18,7 @@ from hfgpt2.settings.task import DEFAULT_TASK, TASKS
 from hfgpt2.storage import network
 from hfgpt2.storage.record import earlier_record
 from hfgpt2.tasks.base import task_named
+from hfgpt2.tasks.mixing import split_sources
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ _Finding = tuple[str, str | None]
 def with_chosen_task(settings: Settings) -> Settings:
     if "task" in settings.origins or _goes_on_as_text(settings):
         return settings
-    task = chosen_task(settings.data, settings.model)
+    task = chosen_task(split_sources(settings.data)[0], settings.model)
     return settings if task == DEFAULT_TASK else with_changes(settings, {"task": task}, "data")
 
 

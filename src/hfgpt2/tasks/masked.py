@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.order.blocks import Block, Blocks, Examples, MicroBatch
+from hfgpt2.data.order.mixture import Mixture
 from hfgpt2.data.order.steps import BatchPlan, DrawnData, IndexedData, Step, TrainData, split
 from hfgpt2.data.store.encoder import warn_of_unknown_tokens
 from hfgpt2.errors import UserError
@@ -71,6 +72,11 @@ class MaskedLM(Task):
         masker = Masker(tokenizer, settings.task.mlm_probability)
         plain = text_corpus(settings, tokenizer, config, FRAME_TOKENS)
         return masked_corpus(plain, masker, tokenizer)
+
+    @classmethod
+    def mix(cls, sources: Sequence[TrainData], shares: Sequence[float]) -> TrainData:
+        masked = cast(Sequence[MaskedData], sources)
+        return MaskedData(Mixture([each.plain for each in masked], shares), masked[0].masker)
 
     @classmethod
     def for_run(cls, settings: Settings, inputs: Inputs, kernels: KernelChoice) -> Self:
@@ -148,20 +154,20 @@ class MaskedData(TrainData):
     """New masks at every step, from the seed, the step and a block's place in the global batch."""
 
     def __init__(self, plain: DrawnData[Block], masker: Masker) -> None:
-        self._plain, self._masker = plain, masker
+        self.plain, self.masker = plain, masker
 
     def steps_per_epoch(self, plan: BatchPlan) -> int | None:
-        return self._plain.steps_per_epoch(plan)
+        return self.plain.steps_per_epoch(plan)
 
     def steps(
         self, plan: BatchPlan, start_step: int, position: dict[str, int] | None = None
     ) -> Iterator[Step]:
         places = split(range(plan.global_batch), plan)
-        for number, draw in enumerate(self._plain.draws(plan, start_step, position), start_step):
+        for number, draw in enumerate(self.plain.draws(plan, start_step, position), start_step):
             batches = []
             for blocks, own in zip(draw.shares, places, strict=True):
                 keys = [(1, plan.seed, number, place) for place in own[: len(blocks)]]
-                batches.append(self._masker.batch([run for (run,) in blocks], keys))
+                batches.append(self.masker.batch([run for (run,) in blocks], keys))
             targets = sum(int((batch["labels"] != IGNORED).sum()) for batch in batches)
             yield Step(batches, targets, draw.position)
 

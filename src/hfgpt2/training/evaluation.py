@@ -2,8 +2,9 @@
 
 import copy
 import logging
+import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from hfgpt2.compat.zero_state import narrow_shard
 from hfgpt2.data.order.blocks import Examples, MicroBatch
+from hfgpt2.data.order.mixture import ValidationPart, ValidationParts
 from hfgpt2.data.order.steps import evaluation_batches
 from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.parallel.ranks import Ranks
@@ -21,7 +23,12 @@ from hfgpt2.settings.resolve import Settings
 from hfgpt2.tasks.base import Inputs, Task, make_task
 from hfgpt2.training.memory import peak_memory_bytes
 from hfgpt2.training.preparation import checked_kernels, fast_model
-from hfgpt2.training.reporting.results import Results, evaluation_results, write_results
+from hfgpt2.training.reporting.results import (
+    SOURCE_LOSS,
+    Results,
+    evaluation_results,
+    write_results,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -40,23 +47,43 @@ def evaluate_blocks(
 ) -> Results:
     began = time.perf_counter()
     model.eval()
-    batches = evaluation_batches(blocks, batch_size, ranks.replica, ranks.replicas)
-    sums = torch.zeros((), dtype=torch.float64, device=ranks.device)
+    parts = blocks.parts if isinstance(blocks, ValidationParts) else ()
     hidden = not (show_progress and ranks.is_first) or None
-    shown = tqdm(batches, "evaluating", leave=False, unit="batch", disable=hidden)
-    for batch in until_failure(shown):
-        between_batches()
-        on_device = {key: value.to(ranks.device) for key, value in batch.items()}
-        sums = sums + task.score(model, on_device)
-    between_batches()  # a rank whose data has failed meets the others here
-    totals = ranks.sum(*sums.tolist())
+    totals, steps = [], 0
+    for examples in [part.examples for part in parts] or [blocks]:
+        batches = evaluation_batches(examples, batch_size, ranks.replica, ranks.replicas)
+        sums = torch.zeros((), dtype=torch.float64, device=ranks.device)
+        shown = tqdm(batches, "evaluating", leave=False, unit="batch", disable=hidden)
+        for batch in until_failure(shown):
+            between_batches()
+            on_device = {key: value.to(ranks.device) for key, value in batch.items()}
+            sums = sums + task.score(model, on_device)
+        between_batches()  # a rank whose data has failed meets the others here
+        totals.append(ranks.sum(*sums.tolist()))
+        steps += len(batches)
     seconds = time.perf_counter() - began
-    return task.metrics(totals) | {
+    metrics = [task.metrics(own) for own in totals]
+    return (_mixed(metrics, parts) if parts else metrics[0]) | {
         "eval_samples": len(blocks),
         "eval_runtime": seconds,
         "eval_samples_per_second": len(blocks) / seconds,
-        "eval_steps_per_second": len(batches) / seconds,
+        "eval_steps_per_second": steps / seconds,
     }
+
+
+def _mixed(metrics: Sequence[Results], parts: Sequence[ValidationPart]) -> Results:
+    """Scores are weighted as the training is, and counts add up."""
+    mixed: Results = {}
+    for key, first in metrics[0].items():
+        pairs = [(own[key], part.share) for own, part in zip(metrics, parts, strict=True)]
+        if isinstance(first, int):
+            mixed[key] = sum(count for count, _ in pairs)
+        elif key == "eval_perplexity":
+            mixed[key] = math.prod(score**share for score, share in pairs)
+        else:
+            mixed[key] = sum(score * share for score, share in pairs)
+    losses = zip(parts, (own["eval_loss"] for own in metrics), strict=True)
+    return mixed | {SOURCE_LOSS + part.name: loss for part, loss in losses}
 
 
 def evaluate_only(settings: Settings, inputs: Inputs, ranks: Ranks) -> Results:

@@ -14,6 +14,7 @@ from hfgpt2.models.tokenizers import load_tokenizer, warn_of_foreign_tokenizer
 from hfgpt2.settings.resolve import Settings, with_changes
 from hfgpt2.storage.record import earlier_record
 from hfgpt2.tasks.base import Inputs, task_named
+from hfgpt2.tasks.mixing import load_task_data
 from hfgpt2.training.batching import Split
 from hfgpt2.training.resume.identity import began_without_start_token, identity
 
@@ -43,11 +44,11 @@ def describe_model(settings: Settings) -> Described:
 def load_inputs(settings: Settings, described: Described | None = None) -> Inputs:
     tokenizer, config = described or describe_model(settings)
     task = task_named(settings.task.task)
-    corpus = task.load_data(settings, tokenizer, config)
+    corpus = load_task_data(task, settings, tokenizer, config)
     if _goes_on_without_start_token(settings, corpus):
         logger.warning("this run began with no start token on its blocks, and goes on that way.")
         plain = with_changes(settings, {"start_token": False}, "run")
-        corpus = task.load_data(plain, tokenizer, config)
+        corpus = load_task_data(task, plain, tokenizer, config)
     return Inputs(tokenizer, config, corpus)
 
 

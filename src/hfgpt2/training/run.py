@@ -121,6 +121,7 @@ class Run:
         stop_when_they_fail(self.trainer, callbacks, self.stop)
         shield_from_trackers(self.trainer)
         summary.announce(settings, self.record, kernels, self.saver.model_bytes // 4)
+        summary.announce_mixture(settings, corpus.mixture, self.record)
 
     def train(self, listening: Listening = StopRequest.listening) -> Results:
         """To the saved model and its reports. A stop that leaves the state sound saves first."""

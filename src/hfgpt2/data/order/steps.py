@@ -4,6 +4,7 @@ size alone."""
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any, Generic, NamedTuple
 
@@ -32,7 +33,7 @@ class BatchPlan:
 class Step:
     batches: list[MicroBatch]
     targets: int  # on this rank
-    position: dict[str, int] | None = None  # where a stream goes on after this step
+    position: dict[str, int] | None = None  # where a stream or a mixture goes on after this step
 
 
 def is_past_first_epoch(position: dict[str, int] | None) -> bool:
@@ -60,6 +61,13 @@ class Draw(NamedTuple, Generic[E]):
     position: dict[str, int] | None = None
 
 
+class Pick(NamedTuple, Generic[E]):
+    """One example of a source in a mixture. Only the rank that gets it reads it."""
+
+    read: Callable[[], E]
+    position: dict[str, int]  # where its source goes on after it
+
+
 class DrawnData(TrainData, Generic[E]):
     """The order is kept apart from the batches, so that a task can make its own of the same."""
 
@@ -67,6 +75,10 @@ class DrawnData(TrainData, Generic[E]):
     def draws(
         self, plan: BatchPlan, start_step: int, position: dict[str, int] | None = None
     ) -> Iterator[Draw[E]]: ...
+
+    @abstractmethod
+    def picks(self, plan: BatchPlan, position: dict[str, int] | None) -> Iterator[Pick[E]]:
+        """One example after another, without end. The plan's global batch is 1."""
 
     @abstractmethod
     def _step(self, draw: Draw[E]) -> Step: ...
@@ -102,9 +114,21 @@ class IndexedData(DrawnData[E]):
             order = permutation(len(self.blocks), plan, epoch)
             yield Draw([[self.blocks[order(at)] for at in share] for share in split(places, plan)])
 
+    def picks(self, plan: BatchPlan, position: dict[str, int] | None) -> Iterator[Pick[E]]:
+        first_epoch, first = (position["epoch"], position["seen"]) if position else (0, 0)
+        for epoch in count(first_epoch):
+            order = permutation(len(self.blocks), plan, epoch)
+            for place in range(first if epoch == first_epoch else 0, len(self.blocks)):
+                read = partial(shuffled, self.blocks, order, place)
+                yield Pick(read, {"epoch": epoch, "seen": place + 1})
+
     def _step(self, draw: Draw[E]) -> Step:
         batches = list(map(self.blocks.collate, draw.shares))
-        return Step(batches, sum(map(self.blocks.count_targets, batches)))
+        return Step(batches, sum(map(self.blocks.count_targets, batches)), draw.position)
+
+
+def shuffled(blocks: Examples[E], order: Callable[[int], int], place: int) -> E:
+    return blocks[order(place)]
 
 
 def too_few_blocks(blocks: int, plan: BatchPlan) -> UserError:
@@ -123,7 +147,7 @@ def permutation(size: int, plan: BatchPlan, *labels: object) -> Callable[[int], 
     mask = (1 << half) - 1
     keys = [xxhash.xxh64_intdigest(repr((plan.seed, labels, turn)).encode()) for turn in range(6)]
 
-    def shuffled(place: int) -> int:
+    def order(place: int) -> int:
         while True:
             left, right = place >> half, place & mask
             for key in keys:
@@ -133,7 +157,7 @@ def permutation(size: int, plan: BatchPlan, *labels: object) -> Callable[[int], 
             if place < size:
                 return place
 
-    return shuffled
+    return order
 
 
 def split(global_batch: Sequence[Any], plan: BatchPlan) -> list[Sequence[Any]]:

@@ -15,9 +15,11 @@ from hfgpt2.data.order.steps import (
     BatchPlan,
     Draw,
     DrawnData,
+    Pick,
     Step,
     make_step,
     permutation,
+    shuffled,
     split,
     too_few_blocks,
 )
@@ -30,6 +32,7 @@ from hfgpt2.data.splits import (
     held_out_size,
     names_of,
     no_text,
+    note_narrow_hold_out,
     report_findings,
 )
 from hfgpt2.data.store.cache import digest
@@ -57,10 +60,6 @@ class _Turn(NamedTuple, Generic[E]):
     window: Bookmark
     number: int
     read: Callable[[int], E]
-
-
-def _shuffled(blocks: Examples[E], order: Callable[[int], int], number: int) -> E:
-    return blocks[order(number)]
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:
@@ -101,6 +100,10 @@ class WindowedStream(DrawnData[E], Generic[T, E]):
             shares = [[turn.read(turn.number) for turn in share] for share in split(turns, plan)]
             yield Draw(shares, after)
 
+    def picks(self, plan: BatchPlan, position: dict[str, int] | None) -> Iterator[Pick[E]]:
+        for (turn,), after in self._global_batches(plan, position):
+            yield Pick(partial(turn.read, turn.number), after)
+
     def _global_batches(
         self, plan: BatchPlan, position: dict[str, int] | None
     ) -> Iterator[tuple[list[_Turn[E]], dict[str, int]]]:
@@ -135,7 +138,7 @@ class WindowedStream(DrawnData[E], Generic[T, E]):
         )
         windows = ((place, self._examples(pieces)) for place, pieces in texts)
         for place, blocks in _one_ahead(windows):
-            read = partial(_shuffled, blocks, permutation(len(blocks), plan, shuffle, *place))
+            read = partial(shuffled, blocks, permutation(len(blocks), plan, shuffle, *place))
             yield from (_Turn(place, number, read) for number in range(first, len(blocks)))
             first = 0
 
@@ -216,6 +219,8 @@ class Stream(WindowedStream[Piece, Block]):
         sizes = np.cumsum([len(piece.text) for _, piece in head])
         taken = min(int(np.searchsorted(sizes, wanted)) + 1, len(head) - 1)
         self.start = head[taken][0]
+        held_files = self._sources[: head[taken - 1][0].file + 1]
+        note_narrow_hold_out(held_files, self._sources, self._settings)
         pieces = [piece for _, piece in head[:taken]]
         documents = sum(piece.ends for piece in pieces[:-1]) + 1
         tokens = self._encode(pieces)

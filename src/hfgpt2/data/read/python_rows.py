@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -25,6 +26,7 @@ _Cells: TypeAlias = Mapping[str, object]
 # A datasets.Dataset iterates over dicts, and a bare conversation is a list of them.
 PythonRows: TypeAlias = Iterable[str | _Cells | Sequence[_Cells]] | pd.DataFrame
 
+_LONGEST_STEM = 40
 _WRITTEN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
 
 
@@ -44,8 +46,12 @@ def check_rows(name: str, rows: object) -> None:
     raise UserError(f"{name}: expected rows, got a {type(rows).__name__}. {fix}.")
 
 
-def stored_rows(name: str, rows: PythonRows, settings: DataSettings, cache: DataCache) -> Path:
-    """The file is named after its content, and line N holds row N."""
+def stored_rows(
+    name: str, rows: PythonRows, settings: DataSettings, cache: DataCache, source: str = ""
+) -> Path:
+    """The file is named after its content, and its `source` in a mixture. Line N holds row N."""
+    stem = re.sub(r"\W+", "_", source)[:_LONGEST_STEM] or name
+    name = f"{name}[{source!r}]" if source else name
     if settings.input_format not in ("auto", "json"):
         raise UserError(
             f"--input_format {settings.input_format}: {name} holds rows, and needs no format. "
@@ -56,7 +62,7 @@ def stored_rows(name: str, rows: PythonRows, settings: DataSettings, cache: Data
         text.writelines(_lines(name, rows, settings.text_column or "text"))
         text.detach()
         draft.seek(0)
-        with cache.entry(f"{name}.{file_digest(draft)}.jsonl") as path:
+        with cache.entry(f"{stem}.{file_digest(draft)}.jsonl") as path:
             if not path.exists():
                 draft.seek(0)
                 with writing_whole(path) as file:
@@ -68,7 +74,7 @@ def _lines(name: str, rows: PythonRows, text_column: str) -> Iterator[str]:
     number = 0
     for number, row in enumerate(_records(name, rows), 1):
         if number == 1 and isinstance(row, str) and os.path.isfile(row):  # noqa: PTH113
-            flag = name.replace("_data", "_file")
+            flag = name.partition("[")[0].replace("_data", "_file")
             logger.warning("%s: %r is taken as text. To read that file, use %s.", name, row, flag)
         try:
             yield json.dumps(_as_object(row, text_column), default=_as_json) + "\n"

@@ -75,6 +75,8 @@ class Classification(Task):
             )
         if data.streaming:
             raise refusal(task, "streaming", "reads all rows first, to find the labels")
+        if data.data_weights:
+            raise refusal(task, "data_weights", "finds its labels in all the rows together")
         if data.packing == "isolated":
             raise refusal(task, "packing isolated", "does not pack")
         if task.test_file and not trainer.do_train:

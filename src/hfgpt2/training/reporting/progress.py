@@ -8,6 +8,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.utils import is_in_notebook
 
+from hfgpt2.training.reporting.results import source_losses
 from hfgpt2.training.resume.run_state import RunState
 
 logger = logging.getLogger(__name__)
@@ -102,6 +103,7 @@ class Progress(TrainerCallback):
         **_: object,
     ) -> None:
         shown = [form.format(logs[key]) for key, form in _FORMATS.items() if key in logs]
+        shown += [f"loss on {name} {logs[key]:.4f}" for name, key in source_losses(logs).items()]
         if self._bar and "loss" in logs:
             self._note(logs["loss"], logs["tokens_per_second"])
             shown += self._bar.end_of_line()

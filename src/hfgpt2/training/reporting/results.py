@@ -9,6 +9,7 @@ from hfgpt2.tasks.classification.labels import Confusion, label_scores
 
 Results = dict[str, Any]
 
+SOURCE_LOSS = "eval_loss_"  # and the name of a source in a mixture
 _SCORES = ("eval_loss", "eval_perplexity", "eval_accuracy", "eval_f1")
 _MOST_MATRIX_COLUMNS = 12
 
@@ -18,11 +19,17 @@ def evaluation_results(final: Results | None, first: Results | None = None) -> R
     if final is None:
         return {}
     results = {key: value for key, value in final.items() if key != "step"}
-    results |= {f"initial_{key}": first[key] for key in _SCORES if first and key in first}
+    scores = (*_SCORES, *source_losses(final).values())
+    results |= {f"initial_{key}": first[key] for key in scores if first and key in first}
     for prefix in ("", "initial_"):
         if f"{prefix}eval_perplexity" in results:
             results[f"{prefix}perplexity"] = results.pop(f"{prefix}eval_perplexity")
     return results
+
+
+def source_losses(scores: Results) -> dict[str, str]:
+    """The key of each source's validation loss, by its name."""
+    return {key.removeprefix(SOURCE_LOSS): key for key in scores if key.startswith(SOURCE_LOSS)}
 
 
 def write_results(folder: Path, results: Results) -> None:
@@ -45,6 +52,7 @@ def print_results(results: Results, *, as_json: bool, sample: str | None = None)
     rows = {}
     for label, key, form in (
         ("validation loss", "eval_loss", ".4f"),
+        *((f"  {name}", key, ".4f") for name, key in source_losses(results).items()),
         ("perplexity", "perplexity", ",.2f"),
         ("accuracy", "eval_accuracy", ".2%"),
         ("macro F1", "eval_f1", ".2%"),
@@ -64,7 +72,7 @@ def print_results(results: Results, *, as_json: bool, sample: str | None = None)
         ending = ", and the run stopped early" if results.get("stopped_early") else ""
         rows["best step"] = f"{results['best_step']:,}{ending}"
     rows["peak memory"] = f"{results['peak_memory_bytes'] / 2**30:.2f} GiB"
-    print(*(f"{label:17}{text}" for label, text in rows.items() if text), sep="\n")
+    print(*(f"{label:16} {text}" for label, text in rows.items() if text), sep="\n")
     for title, key in ("validation", "eval_confusion_matrix"), ("test", "test_confusion_matrix"):
         if key in results:
             print(f"\n{title} rows by true label (down) and predicted label (across):")

@@ -3,21 +3,24 @@
 import dataclasses
 import importlib.metadata
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from hfgpt2 import __version__
+from hfgpt2.data.corpus import MixedSource
 from hfgpt2.models.fast.apply import KernelChoice
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings import hardware
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.sources.precedence import show
 from hfgpt2.storage.record import VERSION, RunRecord
-from hfgpt2.tasks.base import Inputs
+from hfgpt2.tasks.base import Inputs, task_named
 from hfgpt2.training.resume.identity import validation_mark
 from hfgpt2.training.resume.start import Start
 
 logger = logging.getLogger(__name__)
 
+_STEPS_OF_AN_OPEN_RUN = 1000  # to speak of, where the time budget alone decides
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "datasets", "tokenizers")
 _ALWAYS_SHOWN = """
     model_name_or_path output_dir precision block_size per_device_train_batch_size
@@ -81,3 +84,28 @@ def announce(settings: Settings, record: RunRecord, kernels: KernelChoice, size:
         ("without DeepSpeed" if stage is None else f"at ZeRO stage {stage}")
         + (f", in {stages} pipeline stages" if (stages := values["pipeline_stages"]) > 1 else ""),
     )
+
+
+def announce_mixture(settings: Settings, sources: Sequence[MixedSource], record: RunRecord) -> None:
+    if not sources:
+        return
+    steps = record["step_limit"] or _STEPS_OF_AN_OPEN_RUN
+    unit = "rows" if task_named(settings.task.task).learns_rows else "blocks"
+    logger.info(
+        "The mixture, in %s%s steps:", "" if record["step_limit"] else "each ", f"{steps:,}"
+    )
+    width = max(len(source.name) for source in sources)
+    for source in sources:
+        drawn = source.share * steps * record["global_batch"]
+        seen = "from a stream"
+        if not source.share:
+            seen = "so it is only scored"
+        elif source.examples:
+            about, passes = "about " * source.is_estimate, drawn / source.examples
+            times = f"{passes:,.0f}" if passes >= 100 else f"{passes:.3g}"
+            often = "once" if times == "1" else f"{times} times"
+            seen = f"of {about}{source.examples:,}, so it is seen {about}{often}"
+        logger.info(
+            "  %-*s %5.1f%%  %s %s %s",
+            *(width, source.name, 100 * source.share, f"{drawn:,.0f}", unit, seen),
+        )

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from hfgpt2.data.corpus import Corpus
+from hfgpt2.data.order.blocks import Examples
+from hfgpt2.data.order.mixture import ValidationParts
 from hfgpt2.data.store.cache import file_digest
 from hfgpt2.settings.model import full_name
 from hfgpt2.settings.resolve import Settings
@@ -43,6 +45,8 @@ def identity(settings: Settings, corpus: Corpus) -> dict[str, Any]:
     }
     if model.base_model and Path(model.base_model).exists():
         parts[_WEIGHTS] = model_digest(Path(model.base_model))
+    if settings.data.data_weights:
+        parts["--data_weights"] = settings.data.shares
     parts |= settings.task.identity() | settings.lora.identity()
     # What `auto` or a JSON comes to may differ on the next machine, and that must not end the run.
     if settings.origins.get("precision") in ("flag", "recipe"):
@@ -84,8 +88,13 @@ def _digest(file: Path, _version: tuple[int, ...]) -> str:
 
 def validation_mark(corpus: Corpus) -> str | None:
     """Tells validation sets apart by their length and a few blocks, which is quick at any size."""
-    if not (blocks := corpus.validation):
-        return None
+    return _mark(corpus.validation) if corpus.validation else None
+
+
+def _mark(blocks: Examples) -> str:
+    if isinstance(blocks, ValidationParts):
+        marks = "".join(_mark(part.examples) for part in blocks.parts)
+        return hashlib.sha256(marks.encode()).hexdigest()
     digest = hashlib.sha256(str(len(blocks)).encode())
     for index in range(len(blocks) - 1, -1, -max(1, len(blocks) // _SAMPLED_BLOCKS)):
         for part in blocks[index]:
