@@ -95,7 +95,9 @@ def load(model_dir, tmp_path):
     return load
 
 
-@pytest.mark.parametrize("packing", ["concatenate", "isolated"])
+@pytest.mark.parametrize(
+    "packing", ["concatenate", pytest.param("isolated", marks=pytest.mark.slow)]
+)
 def test_streams_and_token_files_mix_and_resume(load, files, monkeypatch, packing):
     monkeypatch.setattr(stream, "WINDOW_CHARACTERS", 300)
     _, corpus = load(*files, data_weights=[1, 6, 1], streaming=True, packing=packing)

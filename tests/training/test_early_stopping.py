@@ -83,6 +83,7 @@ def test_all_ranks_stop_together(model_dir, text_file, tmp_path, engine):
     assert runs.same_weights(tmp_path, tmp_path / "checkpoint-2")
 
 
+@pytest.mark.slow
 def test_a_classifier_from_python_stops_by_its_accuracy(tmp_path):
     rows = [{"label": label, "text": text} for label, text, _ in tasks.rows(6)]
     run = hfgpt2.train(

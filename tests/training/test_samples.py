@@ -74,14 +74,17 @@ def test_samples_reach_the_log_and_the_trackers_and_change_nothing(train, caplog
 
 
 def test_a_run_outlives_samples_that_fail(train, caplog, monkeypatch):
-    train("lost", sample_steps=2, callbacks=[idle(TensorBoardCallback, tb_writer=None)])
-    assert caplog.text.count("sending a sample to TensorBoard failed") == 1
-
     def generate(*_, **__):
         raise RuntimeError("out of memory")
 
-    monkeypatch.setattr(GenerationMixin, "generate", generate)
-    assert train("unwritten", sample_steps=2).metrics["train_steps"] == 4
+    class Breaking(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                monkeypatch.setattr(GenerationMixin, "generate", generate)
+
+    callbacks = [idle(TensorBoardCallback, tb_writer=None), Breaking()]
+    assert train("out", sample_steps=1, callbacks=callbacks).metrics["train_steps"] == 4
+    assert caplog.text.count("sending a sample to TensorBoard failed") == 1
     assert caplog.text.count("writing a sample failed (out of memory)") == 1
 
 
@@ -93,20 +96,16 @@ def test_a_chat_model_is_asked_through_its_template(train, caplog, tmp_path):
     assert shown(caplog.text)[4] == f"{PROMPT}\n\n{answer}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
     [
+        (),
         ("--deepspeed", "zero3"),
-        *(
-            pytest.param(more, marks=pytest.mark.slow)
-            for more in [
-                (),
-                ("--deepspeed", "zero2", "--precision", "bf16"),
-                ("--deepspeed", "zero3", "--precision", "bf16"),
-                ("--deepspeed", "zero1", "--lora_rank", 2),
-                ("--precision", "bf16", "--neftune_noise_alpha", 5, "--checkpointing", "full"),
-            ]
-        ),
+        ("--deepspeed", "zero2", "--precision", "bf16"),
+        ("--deepspeed", "zero3", "--precision", "bf16"),
+        ("--deepspeed", "zero1", "--lora_rank", 2),
+        ("--precision", "bf16", "--neftune_noise_alpha", 5, "--checkpointing", "full"),
     ],
 )
 def test_samples_change_no_step_on_two_ranks(dropout_model, text_file, tmp_path, more):

@@ -67,7 +67,7 @@ def test_the_note_is_the_last_line_and_stays_with_the_results(model_dir, text_fi
         assert done.stderr.endswith(f"note: {warning}\n")
 
 
-@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("streaming", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_run_that_learns_its_data_by_heart_is_told_so(model_dir, text_file, tmp_path, streaming):
     run = hfgpt2.train(
         model_name_or_path=model_dir,
