@@ -99,7 +99,7 @@ def announce_mixture(settings: Settings, sources: Sequence[MixedSource], record:
         drawn = source.share * steps * record["global_batch"]
         seen = "from a stream"
         if not source.share:
-            seen = "so it is only scored"
+            seen = "(it is only scored)"
         elif source.examples:
             about, passes = "about " * source.is_estimate, drawn / source.examples
             times = f"{passes:,.0f}" if passes >= 100 else f"{passes:.3g}"
