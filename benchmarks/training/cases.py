@@ -47,6 +47,13 @@ class Shape:
     heads: int = 12
     vocabulary: int = 50257
     positions: int = 1024
+    # Given these two, it is a Llama.
+    inner: int = 0
+    key_value_heads: int = 0
+
+    @property
+    def dropout_rates(self) -> list[str]:
+        return ["attention_dropout"] if self.inner else ["attn_pdrop", "resid_pdrop", "embd_pdrop"]
 
     def sliced(self, layers: int) -> "Shape":
         """Fewer layers, and a vocabulary cut in step, so the head keeps its share of the work."""
@@ -55,11 +62,19 @@ class Shape:
 
     def flops_per_token(self, length: int) -> int:
         """Matmuls alone, forward and backward. Causal attention is half of the full square."""
-        weights = 12 * self.layers * self.width**2 + self.vocabulary * self.width
+        block = 12 * self.width**2
+        if self.inner:
+            keys = self.width * self.key_value_heads // self.heads
+            block = self.width * (2 * self.width + 2 * keys + 3 * self.inner)
+        weights = self.layers * block + self.vocabulary * self.width
         return 6 * weights + 6 * self.layers * length * self.width
 
 
-SHAPES = {"124m": Shape(), "tiny": Shape(layers=2, width=64, heads=2, vocabulary=503, positions=64)}
+SHAPES = {
+    "124m": Shape(),
+    "smollm2": Shape(30, 576, heads=9, vocabulary=49152, inner=1536, key_value_heads=3),
+    "tiny": Shape(layers=2, width=64, heads=2, vocabulary=503, positions=64),
+}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 END = "<|endoftext|>"
 TOKENS = 2**23
@@ -15,16 +15,23 @@ TOKENS = 2**23
 
 def write_inputs(shape: dict, folder: Path) -> None:
     torch.manual_seed(0)
-    config = GPT2Config(
-        n_layer=shape["layers"],
-        n_embd=shape["width"],
-        n_head=shape["heads"],
-        n_positions=shape["positions"],
+    llama = shape.get("inner") and {
+        "intermediate_size": shape["inner"],
+        "num_key_value_heads": shape["key_value_heads"],
+        "tie_word_embeddings": True,
+    }
+    config = AutoConfig.for_model(
+        "llama" if llama else "gpt2",
+        num_hidden_layers=shape["layers"],
+        hidden_size=shape["width"],
+        num_attention_heads=shape["heads"],
+        max_position_embeddings=shape["positions"],
         vocab_size=shape["vocabulary"],
         bos_token_id=0,
         eos_token_id=0,
+        **llama or {},
     )
-    GPT2LMHeadModel(config).save_pretrained(folder)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     words = {END: 0} | {f"w{number}": number for number in range(1, config.vocab_size)}
     backend = Tokenizer(models.WordLevel(words, unk_token=END))
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END).save_pretrained(folder)

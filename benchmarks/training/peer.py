@@ -23,6 +23,7 @@ from transformers import (
 )
 
 CUDA = torch.cuda.is_available()
+DROPOUT_RATES = ("attn_pdrop", "resid_pdrop", "embd_pdrop", "attention_dropout")
 ZERO2 = {
     "zero_optimization": {"stage": 2},
     "bf16": {"enabled": "auto"},
@@ -71,7 +72,8 @@ class Meter(TrainerCallback):
 
 def load(case: dict, inputs: Path):
     """The stock model, and the token ids of every step."""
-    rates = dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], case["dropout"])
+    config = json.loads((inputs / "config.json").read_text())
+    rates = {name: case["dropout"] for name in config if name in DROPOUT_RATES}
     model = AutoModelForCausalLM.from_pretrained(inputs, attn_implementation="sdpa", **rates)
     rows = (case["steps"] + 1) * case["batch"] * case["accumulation"]
     tokens = np.fromfile(inputs / "train.bin", np.uint16, rows * case["length"])

@@ -80,7 +80,7 @@ def command(case: Case, inputs: Path, output: Path, launcher: bool = True) -> li
             port,
         ]
     if case.side in OURS:
-        rates = [f"{name}_pdrop={case.dropout}" for name in ("attn", "resid", "embd")]
+        rates = [f"{name}={case.dropout}" for name in case.shape.dropout_rates]
         flags = {
             "deepspeed": ROOT / "ds_configs" / "zero2.json",
             "model_name_or_path": inputs,
