@@ -99,18 +99,30 @@ def compare_in_rank(folder, slices):
     sys.exit(0)
 
 
+def on_the_cpu(folder, slices):
+    return launch.run(ranks=4, before=partial(compare_in_rank, folder, slices))
+
+
+def on_cards(folder, slices):
+    """Forked ranks have loaded DeepSpeed for the CPU."""
+    if torch.cuda.device_count() < slices:
+        pytest.skip(f"needs {slices} cards")
+    code = f"import {__name__} as t, pathlib; t.compare_in_rank(pathlib.Path('{folder}'), {slices})"
+    start = ["torch.distributed.run", "--master_port", launch.free_port(), "--no-python"]
+    start += ["--nproc_per_node", slices]
+    return launch.run_command(sys.executable, "-m", *start, sys.executable, "-c", code, gpu=True)
+
+
 @pytest.mark.parametrize(
-    ("ranks", "slices", "env"),
+    ("run", "slices"),
     [
-        (4, 2, {}),
-        pytest.param(4, 4, {}, marks=pytest.mark.slow),
-        pytest.param(2, 2, {"CUDA_VISIBLE_DEVICES": "0,1"}, marks=pytest.mark.gpu),
+        (on_the_cpu, 2),
+        pytest.param(on_the_cpu, 4, marks=pytest.mark.slow),
+        pytest.param(on_cards, 2, marks=pytest.mark.gpu),
     ],
 )
-def test_outputs_equal_the_whole_models_on_a_share_of_the_weights(saved, ranks, slices, env):
-    if env and torch.cuda.device_count() < 2:
-        pytest.skip("needs two cards")
-    done = launch.run(ranks=ranks, env=env, before=partial(compare_in_rank, saved, slices)).ok()
+def test_outputs_equal_the_whole_models_on_a_share_of_the_weights(saved, run, slices):
+    done = run(saved, slices).ok()
     shares = json.loads(done.stdout)
     for name in ("gemma3", "bigcode"):  # every rank keeps their one head of keys and values
         assert 1 / slices < shares.pop(name) < 1 / slices + 0.1

@@ -74,9 +74,10 @@ def sums(accumulator, batches):
 def test_graphs_serve_short_batches_and_any_number_of_documents(family):
     setup = Setup("--cuda_graphs", "true", model=family())
     batches = [packed(2, 17, 0), packed(1, 40, 1), packed(2, 2, 2), packed(2, 9, 3)]
+    batches += [packed(2, 16, 4)]  # other borders, for the first one's graph
     replay = setup.replay()
     actual = sums(replay, map(setup.form.apply, batches))
-    assert not replay._has_failed and len(replay._graphs) == 3
+    assert not replay._has_failed and len(replay._graphs) == 4
     assert_agree(actual, sums(Accumulator(setup.model, CausalLM(True).loss), batches), 0.03)
 
 
@@ -170,11 +171,11 @@ def no_compiler(_part):
 
 @pytest.mark.parametrize(("planted", "note"), [(wrong_block, "differs"), (no_compiler, "fails")])
 def test_wrong_or_failing_compiled_code_steps_aside(monkeypatch, notes, planted, note):
-    monkeypatch.setattr(fast_block, "_compiled", planted)
+    monkeypatch.setattr(fast_block, "compiled_once", planted)
     setup = Setup("--torch_compile", "true", isolated=False)
     batch = packed(2, 40, 0)["input_ids"].to(CARD)
     assert not setup.compiles() and f"without compiling: it {note}" in notes.text
-    monkeypatch.delattr(fast_block, "_compiled")
+    monkeypatch.delattr(fast_block, "compiled_once")
     assert setup.model(batch, labels=batch).loss.isfinite()
 
 
