@@ -74,7 +74,9 @@ def load(case: dict, inputs: Path):
     """The stock model, and the token ids of every step."""
     config = json.loads((inputs / "config.json").read_text())
     rates = {name: case["dropout"] for name in config if name in DROPOUT_RATES}
-    model = AutoModelForCausalLM.from_pretrained(inputs, attn_implementation="sdpa", **rates)
+    # Its kernels from the Hub cannot be fetched offline.
+    options = {"attn_implementation": "sdpa", "use_kernels": False}
+    model = AutoModelForCausalLM.from_pretrained(inputs, **options, **rates)
     rows = (case["steps"] + 1) * case["batch"] * case["accumulation"]
     tokens = np.fromfile(inputs / "train.bin", np.uint16, rows * case["length"])
     return model, np.resize(tokens, (rows, case["length"])).astype(np.int64)

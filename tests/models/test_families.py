@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import DataCollatorWithFlattening
 
 import hfgpt2
 from hfgpt2.errors import UserError
@@ -187,6 +188,14 @@ def test_a_trainer_that_calls_the_trunk_gets_our_attention(make, monkeypatch):
     # Where the padding is scored, all of the call is stock.
     losses = [each(ids, attention_mask=mask, labels=ids).loss.item() for each in (model, stock)]
     assert len(calls) == 2 and losses[0] == pytest.approx(losses[1], rel=1e-5)
+    # And without padding, as Transformers' collator packs rows.
+    rows = [ids[0, :25], ids[1]]
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    packed = collate([{"input_ids": row.tolist()} for row in rows])
+    del packed["labels"]
+    ours = model.base_model(**packed, use_cache=False).last_hidden_state
+    assert len(calls) == 4
+    torch.testing.assert_close(ours[0], theirs, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), DEVICES[1]])

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
-from hfgpt2.compat import block_checkpointing
+from hfgpt2.compat import block_checkpointing, hub_kernels
 from hfgpt2.errors import UserError
 from hfgpt2.models.fast import forward as fast_forward
 from hfgpt2.models.fast import layers as fast_layers
@@ -69,6 +69,7 @@ def optimize(
 def apply_kernels(model: PreTrainedModel, choice: KernelChoice) -> None:
     """Put the choice into effect, in place of any earlier one, before DeepSpeed takes the model."""
     fast_layers.uninstall(model)
+    hub_kernels.switch_off(model)
     if choice.stock:
         if model.config.model_type != "megatron-bert":  # its sdpa is one of our layers
             _set_stock_attention(model, choice.attention)

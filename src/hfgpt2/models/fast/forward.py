@@ -21,7 +21,7 @@ from hfgpt2.kernels.attention import best_kernel, obstacle
 from hfgpt2.kernels.documents import Borders, Documents, Layout
 from hfgpt2.kernels.loss import IGNORED, head_loss, next_tokens
 from hfgpt2.kernels.precision import matmul_dtype
-from hfgpt2.models.families import has_own_blocks
+from hfgpt2.models.families import family_of, has_own_blocks
 from hfgpt2.models.fast import general, layers
 from hfgpt2.models.fast.block import Pass, drop, run_block
 from hfgpt2.models.fast.choice import KernelChoice, has_plain_attention
@@ -44,6 +44,8 @@ _UNDERSTOOD = {
     "return_dict",
     TARGETS,
 }
+# Collators for packed rows add these. To a listed family they say no more than the borders do.
+_BESIDE_BORDERS = {"cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 # Transformers' own trunks deal with these, whatever their attention.
 _LEFT_TO_THE_TRUNK = {"output_router_logits", "output_hidden_states"}
 _IN_STOCK_CALL = ContextVar("in_stock_call", default=False)
@@ -128,6 +130,8 @@ def _stock_only(model: Any, given: dict[str, Any], is_trunk: bool = False) -> st
     understood = _UNDERSTOOD
     if is_trunk and not is_ours_throughout:
         understood = _UNDERSTOOD | _LEFT_TO_THE_TRUNK
+    if family_of(config) and {BORDERS, "position_ids"} <= given.keys():
+        understood = understood | _BESIDE_BORDERS
     for name, value in given.items():
         switched_off = isinstance(value, int) and not value
         if name not in understood and not switched_off:
