@@ -26,8 +26,10 @@ def test_runs_for_two_steps(name, tokenizer, text_file, tmp_path):
     if "model_name_or_path" in recipe:
         source = "model_name_or_path"
 
+    is_tiny = "train_tokenizer" in recipe  # It makes a small model of its own.
     words = [
-        *("train", "--recipe", name, f"--{source}", model, "--tokenizer_name", model),
+        *("train", "--recipe", name),
+        *(() if is_tiny else (f"--{source}", model, "--tokenizer_name", model)),
         *("--train_file", text_file, "--validation_file", text_file, "--max_eval_samples", 2),
         *("--block_size", 32, "--max_steps", 2, "--gradient_accumulation_steps", 2),
         *("--per_device_train_batch_size", 1, "--sample_tokens", 0),

@@ -18,6 +18,10 @@ class UserError(RunError):
     exit_code = 2
 
 
+class Diverged(RunError):
+    """The loss, a weight or the gradients are no longer finite."""
+
+
 def causes(error: BaseException) -> Iterator[BaseException]:
     """The error, and those that led to it."""
     seen = set()

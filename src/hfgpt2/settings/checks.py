@@ -1,6 +1,7 @@
 """Refuse values and combinations that would fail, or mislead, once training is under way."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from hfgpt2.settings.trainer import TrainerSettings
 logger = logging.getLogger(__name__)
 
 METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")
+FLAT_THEN_DECAYING = "warmup_stable_decay"
 
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "above 0": (
@@ -112,6 +114,12 @@ def _check_libraries(trainer: TrainerSettings) -> None:
         raise UserError(
             f"--lr_scheduler_type {schedule}: {error}. Correct --lr_scheduler_kwargs."
         ) from None
+    decay = (trainer.lr_scheduler_kwargs or {}).get("num_decay_steps", 0)
+    if not isinstance(decay, int | float) or not 0 <= decay < math.inf:
+        raise UserError(
+            f"--lr_scheduler_kwargs: num_decay_steps is {decay!r}. Make it a number of steps, or a "
+            "share of the run below 1."
+        )
     services = trainer.report_to
     if named := set(services if isinstance(services, tuple) else ()) - {"none", "all"}:
         from transformers.integrations import get_available_reporting_integrations

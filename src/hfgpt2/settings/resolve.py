@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from hfgpt2.compat.deepspeed_setup import prepare_deepspeed
 from hfgpt2.notes import without_notes
 from hfgpt2.parallel.launcher import place
 from hfgpt2.settings import hardware
-from hfgpt2.settings.checks import check_combinations, check_ranges
+from hfgpt2.settings.checks import FLAT_THEN_DECAYING, check_combinations, check_ranges
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.hub import HubSettings
 from hfgpt2.settings.kernels import KernelSettings
@@ -49,6 +49,7 @@ _IMPLIED: dict[str, dict[str, object]] = {
     "early_stopping_patience": {"load_best_model_at_end": True},
     "sample_steps": {"sample_tokens": RunSettings.sample_tokens},
 }
+_USUAL_DECAY = {"num_decay_steps": 0.2}  # Transformers has no default, and takes no share
 SAMPLE_ORIGIN = "sample"
 # A few minutes on two cores.
 _SAMPLE_LIMITS = {
@@ -126,10 +127,17 @@ def resolve_settings(
     return resolve(parse_command_line(argv, prog, extra), machine=machine)
 
 
-def with_changes(settings: Settings, changes: Mapping[str, object], origin: str) -> Settings:
-    """What this launch would have had with these flags too. Its notes are not made again."""
+def with_changes(
+    settings: Settings, changes: Mapping[str, object], origin: str, without: Collection[str] = ()
+) -> Settings:
+    """What this launch would have had with these flags too, and without those, even from its
+    recipe. Its notes are not made again."""
     with without_notes():
-        changed = _resolved({**settings.given, **typed_flags(changes)}, None)
+        given = dict(settings.given)
+        if without and given.pop("recipe", None):
+            given = _expanded(read_recipe(settings.run.recipe or "", train_flags())) | given
+        kept = {name: value for name, value in given.items() if name not in without}
+        changed = _resolved(kept | typed_flags(changes), None)
     return dataclasses.replace(changed, origins=changed.origins | dict.fromkeys(changes, origin))
 
 
@@ -267,6 +275,8 @@ def _trainer_settings(values: dict[str, Any]) -> TrainerSettings:
     if "optim" not in values:
         is_fused = build_section(KernelSettings, values).fused_kernels
         trainer["optim"] = "adamw_torch_fused" if is_fused else "adamw_torch"
+    if trainer["lr_scheduler_type"] == FLAT_THEN_DECAYING:
+        trainer["lr_scheduler_kwargs"] = _USUAL_DECAY | (trainer["lr_scheduler_kwargs"] or {})
     if "eval_steps" in values and "eval_strategy" not in values:
         trainer["eval_strategy"] = "steps"
     if trainer["eval_strategy"] == "steps" and not trainer["eval_steps"]:

@@ -41,7 +41,9 @@ from hfgpt2.training.reporting.samples import FAILURES, Samples
 from hfgpt2.training.reporting.verdict import Course
 from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.checkpoints import Saver, WriteFailed
+from hfgpt2.training.resume.decay import SaveBeforeDecay, set_aside_decay
 from hfgpt2.training.resume.start import Start
+from hfgpt2.training.schedule import flat_steps
 from hfgpt2.training.stopping import Interrupted, StopRequest, check_run
 
 logger = logging.getLogger(__name__)
@@ -84,6 +86,8 @@ class Run:
         self.cadence = Cadence(state, settings.save, corpus.train.steps_per_epoch(plan))
         self.progress = Progress(state)
         self.samples = Samples(settings, inputs, ranks)
+        schedule = settings.trainer.lr_scheduler_type, settings.trainer.lr_scheduler_kwargs
+        is_flat = flat_steps(*schedule, 0) is not None and settings.save.save_strategy != "no"
         self.saver = Saver(
             folder=settings.output_dir,
             settings=settings.save,
@@ -95,12 +99,13 @@ class Run:
             damaged=start.damaged,
             on_checkpoint=on_checkpoint,
             last_step=state.step if start.checkpoint else None,
+            spared_step=(lambda: state.last_flat_step) if is_flat else None,
         )
         self.trainer = RunTrainer(
             model=self.model,
             args=arguments,
             eval_dataset=corpus.validation,
-            callbacks=[self.cadence, self.progress, *callbacks],
+            callbacks=[self.cadence, SaveBeforeDecay(state, is_flat), self.progress, *callbacks],
             task=make_task(settings, inputs, kernels),
             steps=corpus.train.steps(plan, state.step, state.data_position),
             run=state,
@@ -306,6 +311,7 @@ class Run:
         freed = sum(f.stat().st_size for c in held for f in c.iterdir()) if is_reused else 0
         last = int(save.save_strategy != "no")
         sure += 2 if save.load_best_model_at_end else 0  # the best, and the one that beats it
+        sure += bool(self.saver.spared_step and not self.state.last_flat_step)
         self.saver.check_room(
             sure + last, math.inf if is_open_ended and last else sure + last, freed
         )
@@ -316,6 +322,8 @@ class Run:
         self.record["files"] = output_folder.own_files(folder, read_record(folder))
         if self.start.replaces_run:
             output_folder.clear_earlier_run(folder)
+        if self.start.goes_back:
+            set_aside_decay(folder, self.state.step, self.settings.save)
         atomic.write_json(folder / output_folder.RECORD, self.record)
 
     def _saved_model(self) -> PreTrainedModel:

@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 from transformers import PreTrainedModel
 
-from hfgpt2.errors import RunError, UserError
+from hfgpt2.errors import Diverged, RunError, UserError
 from hfgpt2.models.adapters import has_adapter, save_adapter
 from hfgpt2.models.weights.saving import save_model
 from hfgpt2.parallel.ranks import Ranks
@@ -57,6 +57,8 @@ class Saver:
     on_checkpoint: Callable[[Path], None]
     last_step: int | None  # of the newest checkpoint that holds the present state
     measured_seconds: float | None = None
+    # Where the run keeps one checkpoint beyond its limit: that one's step, once there is one.
+    spared_step: Callable[[], int | None] | None = None
 
     def __post_init__(self) -> None:
         self._expected = ExpectedShapes(self.model, self.inputs.config)
@@ -103,7 +105,7 @@ class Saver:
             self.on_checkpoint(path)
 
         def prune() -> None:
-            if unwanted_step in (present := output_folder.own_checkpoints(self.folder)):
+            if unwanted_step in (present := self._removable()):
                 atomic.remove_folder(present[unwanted_step])
             self._remove_old(step, best_step)
 
@@ -123,8 +125,8 @@ class Saver:
 
     def check_room(self, sure_saves: int, possible_saves: float, freed_bytes: int) -> None:
         """One more than are kept must fit, since the old one outlives the writing of the new."""
-        best = 1 if self.settings.load_best_model_at_end else 0
-        most = self.settings.keep + 1 + best if self.settings.keep else possible_saves
+        beyond = self.settings.load_best_model_at_end + bool(self.spared_step)
+        most = self.settings.keep + 1 + beyond if self.settings.keep else possible_saves
         free = shutil.disk_usage(self.folder).free + freed_bytes
 
         def needed(saves: float) -> float:
@@ -181,10 +183,14 @@ class Saver:
             finish_gathers()
         return self.ranks.on_writers(write_or_fail)
 
+    def _removable(self) -> dict[int, Path]:
+        spared = self.spared_step() if self.spared_step else None
+        return {s: p for s, p in output_folder.own_checkpoints(self.folder).items() if s != spared}
+
     def _remove_old(self, step: int, best_step: int | None) -> None:
         if not self.settings.keep:
             return
-        older = {s: p for s, p in output_folder.own_checkpoints(self.folder).items() if s < step}
+        older = {s: p for s, p in self._removable().items() if s < step}
         whole = [s for s, path in older.items() if path not in self.damaged]
         whole.sort(key=lambda s: s != best_step)  # the best takes one of the places
         kept = {best_step, *whole[: self.settings.keep - 1]}
@@ -207,7 +213,7 @@ def _finite(tensors: Named) -> Named:
         if tensor.is_floating_point() and tensor.numel():
             extremes = torch.stack(torch.aminmax(tensor))
             if not extremes.isfinite().all():
-                raise RunError(
+                raise Diverged(
                     f"training has diverged: {name} is not finite, so nothing was saved. Earlier "
                     "checkpoints are intact. Lower --learning_rate, or use --precision fp32."
                 )

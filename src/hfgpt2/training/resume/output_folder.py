@@ -134,10 +134,10 @@ def remove_files(folder: Path, names: set[str]) -> None:
             path.unlink()
 
 
-def move_aside(path: Path) -> None:
+def move_aside(path: Path, why: str = "is not from this run") -> None:
     """Make room without removing what is not ours."""
     kept = path
     while kept.exists():
         kept = kept.with_name(f"{kept.name}.kept")
     atomic.move(path, kept)
-    logger.warning("%s is not from this run, and is now %s.", path, kept.name)
+    logger.warning("%s %s, and is now %s.", path, why, kept.name)

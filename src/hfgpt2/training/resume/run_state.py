@@ -57,6 +57,7 @@ class RunState:
     first_evaluation: dict[str, Any] | None = None
     last_evaluation: dict[str, Any] | None = None
     best_evaluation: dict[str, Any] | None = None
+    last_flat_step: int | None = None  # of a flat-then-decaying schedule, once the run is there
 
     @property
     def step(self) -> int:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from hfgpt2.training.batching import Split
 from hfgpt2.training.clock import noted_seconds
 from hfgpt2.training.inputs import asked_split, step_limit
 from hfgpt2.training.resume import in_place, output_folder
+from hfgpt2.training.resume.decay import before_decay
 from hfgpt2.training.resume.identity import (
     changes,
     identity,
@@ -42,6 +43,7 @@ class Start:
     replaces_run: bool = False
     damaged: frozenset[Path] = frozenset()
     is_elsewhere: bool = False  # the finished model is on another node's disk
+    goes_back: bool = False  # to before the decay of a run that was shorter
 
 
 def choose_start(
@@ -90,11 +92,11 @@ class _Chooser:
         if checkpoint := self._newest_whole():
             if changed := self._changes(read_record(checkpoint)):
                 return self._unless_on_hub(self._replacing("an unfinished run", changed))
-            return self._continuing(self._newer_from_hub(checkpoint) or checkpoint)
+            return self._from_newest(self._newer_from_hub(checkpoint) or checkpoint)
         if checkpoint := self.fetch_checkpoint():
             if changed := self._changes(read_record(checkpoint)):
                 return self._replacing("an unfinished run", changed)
-            return self._continuing(checkpoint)
+            return self._from_newest(checkpoint)
         if has_model:
             return self._replacing("a finished run", ["it has no checkpoint to go on from"])
         if record and not self._changes(record):
@@ -209,6 +211,14 @@ class _Chooser:
             self.damaged.add(checkpoint)
         return None
 
+    def _from_newest(self, checkpoint: Path) -> Start:
+        record, budget = read_record(checkpoint), self.settings.run.budget_seconds
+        has_room = (self._limit(record) or math.inf) > RunState.read(checkpoint).planned_steps
+        if self._has_grown(record) and has_room and (flat := before_decay(checkpoint, budget)):
+            start = self._continuing(flat)
+            return replace(start, state=replace(start.state, last_flat_step=None), goes_back=True)
+        return self._continuing(checkpoint)
+
     def _continuing(self, checkpoint: Path, *, replaces_run: bool = False) -> Start:
         record, state = read_record(checkpoint), RunState.read(checkpoint)
         if not replaces_run:
@@ -270,12 +280,15 @@ class _Chooser:
         return is_other_share and asked.global_batch != record["global_batch"]
 
     def _is_longer(self, record: RunRecord) -> bool:
+        wants_more = self._has_grown(record) or self._is_more_patient(record)
+        return wants_more and (self._limit(record) or math.inf) > record["steps"]
+
+    def _has_grown(self, record: RunRecord) -> bool:
         limit = self._limit(record) or math.inf
         budget = self.settings.run.budget_seconds or math.inf
-        grew = limit > (record["step_limit"] or math.inf) or budget > (
+        return limit > (record["step_limit"] or math.inf) or budget > (
             record["budget_seconds"] or math.inf
         )
-        return (grew or self._is_more_patient(record)) and limit > record["steps"]
 
     def _is_more_patient(self, record: RunRecord) -> bool:
         if not record["results"].get("stopped_early"):
