@@ -24,6 +24,7 @@ COMMANDS = {
     "train": "fine-tune or pre-train a model (the same as run_clm.py)",
     "prepare": "tokenize once into train.bin and val.bin",
     "plan": "will it fit, how long will it take, and which settings are best?",
+    "tune": "find the learning rate by short trials",
     "compare": "run the baseline beside the optimized settings",
     "eval": "score a language model: loss, perplexity, accuracy, BLEU",
     "generate": "continue prompts",

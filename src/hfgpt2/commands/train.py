@@ -20,7 +20,7 @@ def main(argv: list[str]) -> None:
     def show(results: Results) -> None:
         print_results(results, as_json=settings.run.json, sample=results.get("sample"))
 
-    train(settings, Caller(launcher.launch_time(), _listening, show=show))
+    train(settings, Caller(launcher.launch_time(), listening, show=show))
 
 
 def choose_allocator(settings: Settings) -> None:
@@ -29,7 +29,7 @@ def choose_allocator(settings: Settings) -> None:
 
 
 @contextmanager
-def _listening(stop: StopRequest) -> Iterator[None]:
+def listening(stop: StopRequest) -> Iterator[None]:
     # What a library prints is no result, and a closed pipe must not end the run.
     with stop.listening(), redirect_stdout(sys.stderr):
         yield

@@ -67,6 +67,23 @@ def plot_by_epoch(series: dict[str, Points], title: str, path: Path, *, bars: bo
     figure.savefig(path, dpi=120)
 
 
+def plot_rates(rounds: dict[str, dict[float, float | None]], chosen: float, path: Path) -> None:
+    """Draw validation loss by learning rate, a line for each length of trial."""
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for label, losses in rounds.items():
+        points = [(rate, loss) for rate, loss in losses.items() if loss is not None]
+        _line(axes, points, label=label)
+    axes.axvline(chosen, color=GREY, linestyle=":", label="chosen")
+    _style(axes, "Validation loss at the end of each trial", from_zero=False)
+    rates = sorted({rate for losses in rounds.values() for rate in losses})
+    axes.set(xscale="log", xlabel="Learning rate")
+    axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+    axes.minorticks_off()
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=120)
+
+
 def _line(axes: Axes, points: Points, **style: Any) -> None:
     if points:
         marker = "o" if len(points) <= MOST_MARKERS else None

@@ -25,6 +25,7 @@ _WRITTEN = re.compile(
 # Reports with no run beside them: the file that marks the folder, a key of ours in it, the files.
 _REPORTS = (
     ("all_results.json", "peak_memory_bytes", ["all_results.json", "eval_results.json"]),
+    ("tune.json", "trials", ["tune.json", "tune.png"]),
     (
         "comparison.json",
         "setups",
@@ -67,7 +68,7 @@ def without_run_files(files: Collection[Path]) -> list[Path]:
 
 
 def _reports_in(folder: Path) -> list[str]:
-    """Those of `compare`, and of an evaluation with no training."""
+    """Those of `compare`, of `tune`, and of an evaluation with no training."""
     found = []
     for mark, key, names in _REPORTS:
         with suppress(OSError, ValueError, RecursionError):

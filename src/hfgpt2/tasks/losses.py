@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from hfgpt2.data.order.blocks import MicroBatch
-from hfgpt2.errors import RunError, UserError
+from hfgpt2.errors import Diverged, UserError
 from hfgpt2.kernels.loss import IGNORED, LARGEST_LOSS
 from hfgpt2.tasks.base import Model
 
@@ -63,7 +63,7 @@ def token_metrics(total: float, correct: float, targets: float) -> dict[str, Any
 
 def finite_loss(loss: float) -> float:
     if not loss < LARGEST_LOSS:
-        raise RunError(
+        raise Diverged(
             f"the validation loss is {loss:.4g}: the model has diverged, and was not saved. "
             "Lower --learning_rate, or use --precision fp32."
         )

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import TypeVar
 
-from hfgpt2.errors import RunError, UserError
+from hfgpt2.errors import Diverged, RunError, UserError
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.storage import network
 from hfgpt2.training.resume.run_state import RunState
@@ -129,7 +129,7 @@ def check_step(run: RunState, loss: float, skipped: bool, precision: str) -> Non
     """Count a skipped update, and raise if the run has diverged."""
     step = run.step + 1
     if not math.isfinite(loss):
-        raise RunError(f"the loss is {loss} at step {step}. {_INTACT} {_fix(precision)}")
+        raise Diverged(f"the loss is {loss} at step {step}. {_INTACT} {_fix(precision)}")
     run.skipped_in_a_row = run.skipped_in_a_row + 1 if skipped else 0
     if not skipped:
         return
@@ -139,7 +139,7 @@ def check_step(run: RunState, loss: float, skipped: bool, precision: str) -> Non
         *(step, precision, run.skipped_steps),
     )
     if run.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-        raise RunError(
+        raise Diverged(
             f"{precision} overflow has skipped {run.skipped_in_a_row} updates in a row. "
             f"{_INTACT} {_fix(precision)}"
         )
@@ -147,7 +147,7 @@ def check_step(run: RunState, loss: float, skipped: bool, precision: str) -> Non
 
 def check_run(run: RunState, precision: str) -> None:
     if not run.updates:
-        raise RunError(
+        raise Diverged(
             f"{precision} overflow skipped all {run.step} updates, so the model learned nothing "
             f"and was not saved. {_fix(precision)}"
         )

@@ -33,6 +33,7 @@ from hfgpt2.training.resume.agreement import agreed_start
 from hfgpt2.training.resume.checkpoints import WriteFailed
 from hfgpt2.training.resume.start import Start
 from hfgpt2.training.run import Listening, Run
+from hfgpt2.training.schedule import note_default_rate
 from hfgpt2.training.stopping import DataFailed, Interrupted
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,7 @@ def _check_flags(settings: Settings) -> None:
         finish_move(settings.output_dir)  # It may hold the model that the run starts from.
         check_sampling(settings)
         check_installed(settings.trainer.optim)
+        note_default_rate(settings)
         check_lora(settings.model, settings.lora, settings.output_dir)
 
 
@@ -93,7 +95,7 @@ def _train(settings: Settings, read_inputs: Callable[[], Inputs], caller: Caller
             hub.check_access()
         inputs = read_inputs()  # before the ranks meet, so that hours of it time nobody out
         try:
-            with _joined(settings, caller) as ranks:
+            with joined_ranks(settings, caller) as ranks:
                 ranks = replace(with_writers(ranks, folder), stages=settings.run.pipeline_stages)
                 ranks.on_writers(lambda: None if is_first else held.enter_context(claim()))
                 start = _find_start(settings, inputs, ranks, hub)
@@ -178,7 +180,7 @@ def _evaluate(settings: Settings, read_inputs: Callable[[], Inputs], caller: Cal
     if caller.callbacks:
         logger.warning("callbacks are not called: nothing is trained.")
     inputs = read_inputs()
-    with _joined(settings, caller) as ranks:
+    with joined_ranks(settings, caller) as ranks:
         results = evaluate_only(settings, inputs, ranks)
     if ranks.is_first:
         caller.show(results)
@@ -186,7 +188,7 @@ def _evaluate(settings: Settings, read_inputs: Callable[[], Inputs], caller: Cal
     return results
 
 
-def _joined(settings: Settings, caller: Caller) -> AbstractContextManager[Ranks]:
+def joined_ranks(settings: Settings, caller: Caller) -> AbstractContextManager[Ranks]:
     return joined(
         settings.device_type,
         use_deepspeed=settings.engine is not None,

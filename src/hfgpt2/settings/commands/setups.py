@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.shipped import shipped
 from hfgpt2.settings.task import DEFAULT_TASK
@@ -39,12 +40,16 @@ def setup_flags(settings: Settings, folder: Path) -> dict[str, list[str]]:
     return {name: _words(values | {"output_dir": folder / name}) for name, values in setups.items()}
 
 
+def refuse_pipes(data: DataSettings, why: str) -> None:
+    for name in (*data.train_file, *data.validation_file):
+        if name == "-" or Path(name).is_fifo():
+            raise UserError(f"{name}: {why}. Save it to a file first.")
+
+
 def _refuse_what_cannot_be_compared(settings: Settings) -> None:
     if not settings.trainer.do_train:
         raise UserError("--do_eval alone trains nothing to compare. Add --do_train.")
-    for name in (*settings.data.train_file, *settings.data.validation_file):
-        if name == "-" or Path(name).is_fifo():
-            raise UserError(f"{name}: compare reads the data three times. Save it to a file first.")
+    refuse_pipes(settings.data, "compare reads the data three times")
     for given, flag, reason in (
         (settings.task.task != DEFAULT_TASK, "task", "measures causal language models"),
         (settings.run.auto_fit, "auto_fit", "needs settings that stay as they are given"),
