@@ -99,7 +99,7 @@ class RowShape:
     def read(self, row: Mapping[str, object], place: str, *, needs_answer: bool = True) -> Dialogue:
         """Without `needs_answer`, a row may be a prompt alone."""
         prompt = self._prompt(row, place)
-        answer = _cell(row, self.answer) if self.answer else None
+        answer = cell_of(row, self.answer) if self.answer else None
         if self.answer is None or holds_messages(answer):
             if isinstance(prompt, str) and answer is None:
                 dialogue = Dialogue(prompt, (), place)
@@ -114,12 +114,14 @@ class RowShape:
             raise EmptyAnswer(
                 f"{place}: the answer in {where!r} is empty. Write one, or drop the row."
             )
-        if system := _text(_cell(row, "system") or _cell(row, "system_prompt"), "system", place):
+        if system := _text(
+            cell_of(row, "system") or cell_of(row, "system_prompt"), "system", place
+        ):
             dialogue = dialogue.as_chat(system) if system.strip() else dialogue
         return dialogue
 
     def _prompt(self, row: Mapping[str, object], place: str) -> str | tuple[Message, ...]:
-        cell = _cell(row, self.prompt)
+        cell = cell_of(row, self.prompt)
         if self.is_transcript or holds_messages(cell):
             turns = read_messages(cell, place)
             is_context = self.answer is not None  # beside a completion, that alone is learned
@@ -129,12 +131,12 @@ class RowShape:
             others = [
                 name for name in ("input", "context") if not matching([self.answer or ""], name)
             ]
-            parts += [_text(_cell(row, name), name, place) for name in others]
+            parts += [_text(cell_of(row, name), name, place) for name in others]
         if not (text := "\n\n".join(part for part in parts if part.strip())):
             raise UserError(
                 f"{place}: the prompt in {self.prompt!r} is empty. Write one, or drop the row."
             )
-        history = _history(_cell(row, "history"), place)
+        history = _history(cell_of(row, "history"), place)
         return (*history, Message("user", text)) if history or self.is_instruction else text
 
 
@@ -186,10 +188,12 @@ def is_transcript_name(column: str) -> bool:
 
 
 def unknown_shape(columns: Iterable[str], place: str) -> UserError:
+    names = list(columns)
+    for_pairs = " For pairs of answers, add --task dpo." if matching(names, "rejected") else ""
     return UserError(
-        f"{place}: its columns are {listed(columns)}, and none is known as a prompt with its "
+        f"{place}: its columns are {listed(names)}, and none is known as a prompt with its "
         "answer. Name them with --prompt_column and --completion_column, or call them prompt and "
-        "completion, instruction and output, question and answer, or messages."
+        f"completion, instruction and output, question and answer, or messages.{for_pairs}"
     )
 
 
@@ -209,15 +213,15 @@ def read_messages(value: object, place: str) -> tuple[Message, ...]:
 def _message(item: object, place: str) -> Message:
     if not isinstance(item, Mapping):
         raise _misplaced(item, "an object with a role and content", place)
-    name = _cell(item, "role") or _cell(item, "from")
+    name = cell_of(item, "role") or cell_of(item, "from")
     if not (role := _ROLES.get(str(name).strip().casefold())):
         cause = "it has no role" if name is None else f"the role {str(name)[:40]!r} is unknown"
         raise UserError(f"{place}: {cause}. Use system, user (or human) or assistant (or gpt).")
     for key in _UNSUPPORTED_KEYS:
         if _as_list(item.get(key)):
             raise UserError(f"{place}: {key!r} is not supported. Put its text in the content.")
-    content = _cell(item, "content")
-    content = _cell(item, "value") if content is None else content
+    content = cell_of(item, "content")
+    content = cell_of(item, "value") if content is None else content
     if content is None and role != "assistant":
         raise UserError(f"{place}: it has no content. Put its text under content (or value).")
     parts = content if isinstance(content, list) else [content]
@@ -277,10 +281,10 @@ def _references(value: object, column: str, place: str) -> tuple[str, ...]:
     return tuple(text for text in texts if text.strip())
 
 
-def _cell(row: Mapping[str, object], name: str) -> object:
+def cell_of(row: Mapping[str, object], name: str) -> object:
     if name not in row:
         key = _spelled(tuple(row), name)
-        return None if key is None else _cell(row, key)
+        return None if key is None else cell_of(row, key)
     value = row[name]
     return None if isinstance(value, float) and value != value else _as_list(value)  # pandas' NaN
 
@@ -307,7 +311,10 @@ def holds_messages(value: object) -> bool:
     if isinstance(value, str):
         return bool(_SAVED_MESSAGES.match(value)) and isinstance(_unpacked(value), list)
     first = value[0] if isinstance(value, Sequence) and value else value
-    return isinstance(first, Mapping) and (_cell(first, "role") or _cell(first, "from")) is not None
+    return (
+        isinstance(first, Mapping)
+        and (cell_of(first, "role") or cell_of(first, "from")) is not None
+    )
 
 
 def _unpacked(value: object) -> object:

@@ -1,8 +1,9 @@
 """The dialogues of a table or JSON file, one for each row."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 from hfgpt2.data.conversations import (
     Dialogue,
@@ -19,6 +20,12 @@ from hfgpt2.data.read.rows import TABLE_KINDS, Row, Wanted, read_rows
 from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.read.text_files import Tally
 from hfgpt2.errors import UserError
+
+
+class Shape(Protocol):
+    def describe(self) -> str: ...
+
+    def read(self, row: Mapping[str, object], place: str, *, needs_answer: bool) -> Dialogue: ...
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,7 @@ class DialogueReader:
         return (row for row in self._dialogues(source, tally, streamed=streamed) if row.answers)
 
     def _dialogues(self, source: DataFile, tally: Tally, *, streamed: bool) -> Iterator[Dialogue]:
-        shapes, empty = dict[tuple[str, ...], RowShape](), ""
+        shapes, empty = dict[tuple[str, ...], Shape](), ""
         for row in self._rows(source, tally, streamed=streamed):
             if (names := tuple(row.cells)) not in shapes:  # JSON rows need not have the same keys
                 if not (shape := self._shape(list(names), row.place)):
@@ -82,7 +89,7 @@ class DialogueReader:
             whole_characters("".join([*texts, *dialogue.answers]), row.place)
             yield dialogue
 
-    def _shape(self, names: list[str], place: str) -> RowShape | None:
+    def _shape(self, names: list[str], place: str) -> Shape | None:
         shape = find_shape(
             names, place, self.prompt_column, self.completion_column, needs_answer=self.needs_answer
         )

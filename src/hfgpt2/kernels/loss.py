@@ -142,6 +142,30 @@ def _chunk_tokens(matrix: Tensor) -> int:
     return max(1, min(logits // len(matrix), _MAX_CHUNK_TOKENS))
 
 
+class ChunkedHead:
+    """The head, ready to give logits for a chunk of hidden states at a time."""
+
+    def __init__(
+        self, weight: Tensor, dtype: torch.dtype, library: Library, compiled: bool = False
+    ) -> None:
+        self.vocabulary, self.matrix = len(weight), _head_matrix(weight, dtype)
+        self.library, self._compiled = library, compiled
+        self.headroom = _FP16_HEADROOM if dtype == torch.float16 else 1
+
+    def chunks(self, tokens: int) -> list[slice]:
+        size = _chunk_tokens(self.matrix)
+        return [slice(start, start + size) for start in range(0, tokens, size)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The columns from `vocabulary` on are padding."""
+        return product(hidden, self.matrix.T, self.library)
+
+    def softmax(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's cross-entropy and its gradient, which overwrites the logits."""
+        way = _softmax_for(self.matrix, self.vocabulary, self._compiled)
+        return way(logits, targets, self.vocabulary)
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -153,20 +177,18 @@ class _HeadLoss(torch.autograd.Function):
         library: Library,
         compiled: bool,
     ) -> Tensor:
-        vocabulary, matrix = len(weight), _head_matrix(weight, hidden.dtype)
-        softmax = _softmax_for(matrix, vocabulary, compiled)
+        head = ChunkedHead(weight, hidden.dtype, library, compiled)
+        vocabulary, matrix = head.vocabulary, head.matrix
         counted = (targets != IGNORED)[:, None]
         targets = targets[:, None] * counted
-        ctx.headroom = _FP16_HEADROOM if hidden.dtype == torch.float16 else 1
+        ctx.headroom = head.headroom
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         grad_weight, losses = None, []
-        size = _chunk_tokens(matrix)
-        for start in range(0, len(hidden), size):
-            chunk = slice(start, start + size)
-            logits = product(hidden[chunk], matrix.T, library)
+        for chunk in head.chunks(len(hidden)):
+            logits = head.logits(hidden[chunk])
             if predictions is not None:
                 predictions[chunk] = logits[:, :vocabulary].max(-1).indices
-            loss, grad = softmax(logits, targets[chunk], vocabulary)
+            loss, grad = head.softmax(logits, targets[chunk])
             losses.append(loss)
             # Ignored tokens are zeroed in the narrow matrices, which saves a pass over the logits.
             if grad_hidden is not None:

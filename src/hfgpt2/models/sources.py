@@ -224,3 +224,13 @@ class Source:
             fix = " To train from scratch, pass it as --config_name." if what == "weights" else ""
             return f"it has no {what}. Name a whole saved model.{fix}"
         return f"cannot read its {what} ({text[:300]}). Check that its files are whole."
+
+
+def is_replaced_by_run(settings: ModelSettings, output_dir: Path) -> bool:
+    """Whether a run in that folder may overwrite or delete these weights."""
+    source, folder = Source.named_by(settings, "model_name_or_path"), output_dir.resolve()
+    paths = [Path(each.name).resolve() for each in ((source, source.base()) if source else ())]
+    return any(
+        path == folder or (path.parent == folder and path.name.startswith("checkpoint-"))
+        for path in paths
+    )

@@ -157,7 +157,7 @@ def _first_fitting(ladders: list[list[_Change]]) -> list[tuple[str, Plan]]:
 
 def _fastest_pipeline(setup: Setup) -> list[tuple[str, Plan]]:
     """The best other number of stages, of which one means no pipeline."""
-    if not setup.has_fast_path or setup.lora_rank or needs_whole_tensors(setup.optim):
+    if not setup.fits_pipeline or needs_whole_tensors(setup.optim):
         return []
     devices, sharding = setup.cluster.devices, shipped_json("pipeline")["zero_optimization"]
     found = []

@@ -1,7 +1,7 @@
 """All that a run's memory and speed depend on, as plain values that a search can vary."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -73,15 +73,23 @@ class Setup:
         return self.most_tokens(self.micro_batch)
 
     def most_tokens(self, rows: int) -> int:
-        return self.rows.most_tokens(rows) if self.rows else rows * self.length
+        return self.rows.most_tokens(rows) if self.rows else rows * self.row_length
 
     def most_scored(self, rows: int) -> float:
         """The tokens at which the head runs."""
-        return self.rows.most_targets(rows) if self.rows else self.scored_share * rows * self.length
+        return (
+            self.rows.most_targets(rows)
+            if self.rows
+            else self.scored_share * rows * self.row_length
+        )
+
+    @property
+    def row_length(self) -> int:
+        return self.length * task_named(self.task).sequences_in_a_row
 
     @property
     def mean_length(self) -> float:
-        return self.rows.mean_tokens if self.rows else self.length
+        return self.rows.mean_tokens if self.rows else self.row_length
 
     @property
     def scored_share(self) -> float:
@@ -162,6 +170,10 @@ class Setup:
     @property
     def has_fast_path(self) -> bool:
         return self.shape.family is not None and self.head == Head.CAUSAL
+
+    @property
+    def fits_pipeline(self) -> bool:
+        return self.has_fast_path and task_named(self.task).fits_pipeline and not self.lora_rank
 
     @property
     def is_stock(self) -> bool:
@@ -313,6 +325,8 @@ def setup_of(settings: Settings, config: Any, cluster: Cluster) -> Setup | None:
     """None for a model whose config says too little."""
     if not (shape := shape_of(config)):
         return None
+    if not task_named(settings.task.task).has_dropout:
+        shape = replace(shape, attention_dropout=False, residual_dropout=False)
     trainer = settings.trainer
     length = min(settings.data.block_size or DEFAULT_BLOCK_SIZE, shape.positions or 2**62)
     has_eval_batch = "per_device_eval_batch_size" in settings.origins

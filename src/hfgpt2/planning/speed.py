@@ -79,7 +79,8 @@ def _pass_seconds(share: Share) -> float:
     setup, shape, card = share.setup, share.setup.shape, share.setup.cluster.card
     products = 2 if setup.lora_rank else 3  # frozen weights need no gradient
     again = setup.checkpointing == "full"
-    attention = 2 * setup.mean_length * shape.queries * (3.5 + again) / card.attention_share
+    attended = setup.mean_length * setup.length / setup.row_length
+    attention = 2 * attended * shape.queries * (3.5 + again) / card.attention_share
     block = 2 * count(shape.block_matrices) * (products + again) + attention
     scored = share.has_head * setup.scored_share
     head = math.prod(shape.embedding)

@@ -141,6 +141,8 @@ def _validation(results: dict[str, Any], kind: Card) -> list[str]:
         "perplexity": ("Perplexity", ",.2f"),
         "eval_accuracy": (kind.accuracy, ".2%"),
         "eval_f1": ("Macro F1", ".2%"),
+        "eval_chosen_reward": ("Reward of the chosen answers", "+.4f"),
+        "eval_rejected_reward": ("Reward of the rejected answers", "+.4f"),
         "test_accuracy": ("Accuracy on the test data", ".2%"),
         "test_f1": ("Macro F1 on the test data", ".2%"),
     }

@@ -104,6 +104,7 @@ class TrainKeywords(TypedDict, total=False):
     completion_column: str | None
     chat_template: PathName | None
     train_on_prompt: bool
+    beta: float
 
     # LoRA
     lora_rank: int

@@ -1,6 +1,7 @@
 """What a run learns: the list of tasks, their flags, and what resolving settings asks of a task."""
 
 import logging
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pkgutil import resolve_name
@@ -18,11 +19,12 @@ TASKS = {
     "clm": "causal:CausalLM",
     "mlm": "masked:MaskedLM",
     "classification": "classification.task:Classification",
+    "dpo": "dpo.task:PreferenceTuning",  # before sft, as pairs often come beside `messages`
     "sft": "sft.task:SupervisedTuning",
 }
 DEFAULT_TASK = "clm"
 # Flags that choose a task where none is named.
-_CHOOSING_FLAGS = dict.fromkeys(
+_CHOOSING_FLAGS = {"beta": "dpo"} | dict.fromkeys(
     ("prompt_column", "completion_column", "chat_template", "train_on_prompt"), "sft"
 )
 TaskName: TypeAlias = Literal[*TASKS]  # type: ignore[valid-type]
@@ -36,8 +38,8 @@ class TaskSettings:
 
     task: TaskName = flag(
         DEFAULT_TASK,
-        "predict the next token (clm), masked tokens (mlm), each row's label (classification), or "
-        "answers (sft), which rows of prompts and answers choose by themselves",
+        "predict the next token (clm), masked tokens (mlm), each row's label (classification) or "
+        "answers (sft), or prefer one answer to another (dpo); rows can choose the last two",
     )
     mlm_probability: float = flag(0.15, "the share of tokens that mlm predicts")
     test_file: tuple[str, ...] = flag((), "labelled rows to score the finished classifier on")
@@ -49,6 +51,7 @@ class TaskSettings:
         None, "plain, alpaca, chatml or a Jinja file; by default the model's own, or else plain"
     )
     train_on_prompt: bool = flag(False, "learn the prompts too, and not only the answers")
+    beta: float = flag(0.1, "how closely dpo keeps the model to the one that it starts from")
 
     def __post_init__(self) -> None:
         if not 0 < self.mlm_probability <= 1:
@@ -56,6 +59,8 @@ class TaskSettings:
                 f"--mlm_probability: {self.mlm_probability:g} is out of range. Give a share above "
                 "0 and up to 1, such as 0.15."
             )
+        if not 0 < self.beta < math.inf:
+            raise UserError(f"--beta: {self.beta:g} is out of range. Make it above 0, such as 0.1.")
 
     @property
     def rules(self) -> type["TaskRules"]:
@@ -122,7 +127,8 @@ def check_task(
 def refuse_other_tasks_flags(task: TaskSettings, given: Collection[str]) -> None:
     for name in vars(task):
         if name in given and name not in ("task", *task.rules.own_flags):
-            owner = next(other for other in TASKS if name in rules_of(other).own_flags)
+            owners = (other for other in TASKS if name in rules_of(other).own_flags)
+            owner = _CHOOSING_FLAGS.get(name) or next(owners)
             # Without the task, the run would quietly learn something else.
             raise UserError(f"--{name} belongs to --task {owner}. Add that, or leave the flag out.")
 

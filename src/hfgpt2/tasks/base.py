@@ -5,7 +5,8 @@ instance, from `for_run`, computes the loss and the scores of micro-batches.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
@@ -15,12 +16,13 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.data.order.mixture import Mixture
-from hfgpt2.data.order.steps import DrawnData, TrainData
+from hfgpt2.data.order.steps import BatchPlan, DrawnData, TrainData
 from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.store.prepared import Preparation, Sidecars, prepare_text
 from hfgpt2.errors import UserError
 from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.models.heads import Head
+from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.task import TaskRules, TaskSettings, rules_of
@@ -34,6 +36,18 @@ class Inputs:
     tokenizer: PreTrainedTokenizerBase
     config: PreTrainedConfig
     corpus: Corpus
+
+
+@dataclass(frozen=True)
+class Preliminaries:
+    """What a task may use once the ranks have met, and before the run's own model is loaded."""
+
+    ranks: Ranks
+    plan: BatchPlan
+    step_limit: int | None
+    # The model as it was at step 0, in the run's arithmetic. All ranks must ask for it together.
+    starting_model: Callable[[], AbstractContextManager[Model]]
+    starting_digest: Callable[[], str]  # of all that decides that model's outputs
 
 
 class Card(NamedTuple):
@@ -60,6 +74,8 @@ class Task(TaskRules, ABC):
     # Whether an example is a row, and so mostly far shorter than a block. The data is then read
     # before the memory is planned, and its description has "longest_row".
     learns_rows: ClassVar[bool] = False
+    sequences_in_a_row: ClassVar[int] = 1
+    has_dropout: ClassVar[bool] = True
 
     @classmethod
     def recognizes(cls, source: DataFile, data: DataSettings) -> Recognition | None:
@@ -97,6 +113,10 @@ class Task(TaskRules, ABC):
     @classmethod
     @abstractmethod
     def for_run(cls, settings: Settings, inputs: Inputs, kernels: KernelChoice) -> Self: ...
+
+    def made_ready(self, settings: Settings, inputs: Inputs, given: Preliminaries) -> Self:
+        """With whatever else its loss needs. Every rank calls this, also when a run resumes."""
+        return self
 
     @abstractmethod
     def loss(self, model: Model, batch: MicroBatch, global_targets: Count) -> torch.Tensor:

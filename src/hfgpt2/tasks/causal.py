@@ -16,7 +16,7 @@ from hfgpt2.models.fast.choice import KernelChoice
 from hfgpt2.models.heads import Head
 from hfgpt2.settings.resolve import SAMPLE_ORIGIN, Settings
 from hfgpt2.tasks.base import Card, Count, Inputs, Model, Task
-from hfgpt2.tasks.losses import model_output, summed_loss, token_metrics, token_sums, unwrapped
+from hfgpt2.tasks.losses import balancing_loss, model_output, summed_loss, token_metrics, token_sums
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,7 @@ class CausalLM(Task):
             return model(**batch, use_cache=False, num_items_in_batch=global_targets).loss
         output, targets = self._logits(model, batch)
         total = summed_loss(output.logits, targets, self.label_smoothing)
-        if (balancing := getattr(output, "aux_loss", None)) is not None:
-            # A mixture of experts adds this to its own loss.
-            weight = unwrapped(model).config.router_aux_loss_coef
-            total = total + weight * balancing * (targets != IGNORED).sum()
-        return total / global_targets
+        return (total + balancing_loss(model, output) * (targets != IGNORED).sum()) / global_targets
 
     def tokens(self, batch: MicroBatch) -> int:
         return int((batch["labels"] != IGNORED).sum())

@@ -11,6 +11,7 @@ from transformers.utils import ModelOutput
 from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.errors import Diverged, UserError
 from hfgpt2.kernels.loss import IGNORED, LARGEST_LOSS
+from hfgpt2.models.fast.forward import BORDERS, HEAD_FUNCTION, HeadFunction
 from hfgpt2.tasks.base import Model
 
 
@@ -20,6 +21,22 @@ def unwrapped(model: Model) -> PreTrainedModel:
 
 def model_output(model: Model, batch: MicroBatch) -> ModelOutput:
     return model(**{key: value for key, value in batch.items() if key != "labels"}, use_cache=False)
+
+
+def trunk_inputs(batch: MicroBatch) -> MicroBatch:
+    return {name: batch[name] for name in ("input_ids", "position_ids", BORDERS) if name in batch}
+
+
+def head_result(model: Model, batch: MicroBatch, function: HeadFunction) -> torch.Tensor:
+    """Of a model with the chunked loss."""
+    return model(**trunk_inputs(batch), use_cache=False, **{HEAD_FUNCTION: function}).loss
+
+
+def balancing_loss(model: Model, output: ModelOutput) -> torch.Tensor | float:
+    """What a mixture of experts adds to its own mean loss."""
+    if (balancing := getattr(output, "aux_loss", None)) is None:
+        return 0.0
+    return unwrapped(model).config.router_aux_loss_coef * balancing
 
 
 def output_at(model: Model, batch: MicroBatch, chosen: torch.Tensor) -> ModelOutput:

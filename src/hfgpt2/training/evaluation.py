@@ -1,10 +1,12 @@
 """A task's metrics, with each block counted once over all ranks; and `--do_eval` alone."""
 
 import copy
+import gc
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -89,13 +91,7 @@ def _mixed(metrics: Sequence[Results], parts: Sequence[ValidationPart]) -> Resul
 def evaluate_only(settings: Settings, inputs: Inputs, ranks: Ranks) -> Results:
     assert inputs.corpus.validation is not None
     kernels = checked_kernels(settings, inputs, ranks, planned_tokens=None)
-    if settings.engine:
-        model = _sharded_model(settings, inputs, kernels)
-    else:
-        model = fast_model(settings, inputs, kernels)
-        for weight in model.parameters():  # not the buffers: rotary frequencies need fp32
-            weight.data = weight.data.to(DTYPES[settings.precision])
-        model.to(ranks.device)
+    model = _cast_model(settings, inputs, kernels, ranks)
     sharding = ", with the weights in ZeRO-3's shards" if settings.engine else ""
     logger.info(
         "Evaluating in %s%s. Kernels: %s.", settings.precision, sharding, kernels.describe()
@@ -111,6 +107,45 @@ def evaluate_only(settings: Settings, inputs: Inputs, ranks: Ranks) -> Results:
     return evaluation_results(metrics) | {"peak_memory_bytes": peak_memory_bytes(ranks)}
 
 
+@contextmanager
+def starting_model(
+    settings: Settings, inputs: Inputs, kernels: KernelChoice, ranks: Ranks
+) -> Iterator[nn.Module]:
+    """As the run's first step computes it, with no optimizer. Keep no reference to it."""
+    dtype = DTYPES[settings.precision]
+    if settings.engine:
+        model = _cast_model(settings, inputs, kernels, ranks)
+    else:
+        model = fast_model(settings, inputs, kernels).to(ranks.device)
+    is_mixed = not settings.engine and dtype != torch.float32
+    try:
+        with (
+            torch.autocast(ranks.device.type, dtype, cache_enabled=False)
+            if is_mixed
+            else nullcontext()
+        ):
+            model.eval()
+            yield model
+    finally:
+        if end_engine := getattr(model, "destroy", None):
+            end_engine()
+        del model, end_engine
+        gc.collect()  # the fast path's methods refer to their modules
+        if ranks.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _cast_model(
+    settings: Settings, inputs: Inputs, kernels: KernelChoice, ranks: Ranks
+) -> nn.Module:
+    if settings.zero_stage == 3:
+        return _sharded_model(settings, inputs, kernels)
+    model = fast_model(settings, inputs, kernels)
+    for weight in model.parameters():  # not the buffers: rotary frequencies need fp32
+        weight.data = weight.data.to(DTYPES[settings.precision])
+    return model.to(ranks.device)
+
+
 def _sharded_model(settings: Settings, inputs: Inputs, kernels: KernelChoice) -> nn.Module:
     """ZeRO-3 with no optimizer: a layer is whole only while it runs."""
     import deepspeed
@@ -118,13 +153,16 @@ def _sharded_model(settings: Settings, inputs: Inputs, kernels: KernelChoice) ->
     config: dict[str, Any] = copy.deepcopy(settings.engine or {})
     for key in ("optimizer", "scheduler", "train_batch_size"):
         config.pop(key, None)
+    config["zero_optimization"].pop("offload_optimizer", None)
     config |= {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
     asks_for_shards = HfDeepSpeedConfig(config)  # for as long as it lives
     model = fast_model(settings, inputs, kernels)
     del asks_for_shards
     dtype = DTYPES[settings.precision]
     for weight in model.parameters():
-        if weight.dtype != dtype:
+        if not hasattr(weight, "ds_id"):  # an adapter's, which the engine will shard
+            weight.data = weight.data.to(dtype)
+        elif weight.dtype != dtype:
             narrow_shard(weight, dtype)
     return deepspeed.initialize(model=model, config=config)[0]
 

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel, set_seed
 
 from hfgpt2.kernels import trial
+from hfgpt2.models.dropout import turn_off_dropout
 from hfgpt2.models.fast.apply import KernelChoice, apply_kernels, choose_kernels
 from hfgpt2.models.fast.check import check_against_stock
 from hfgpt2.models.fast.compile_check import require_sound_compiling
@@ -18,7 +19,7 @@ from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.resolve import Settings
-from hfgpt2.tasks.base import Inputs
+from hfgpt2.tasks.base import Inputs, task_named
 from hfgpt2.training.engine.feed import BatchFormat
 from hfgpt2.training.resume.start import Start
 
@@ -116,5 +117,7 @@ def fast_model(
             name = str(checkpoint)
             source = dataclasses.replace(source, model_name_or_path=name, config_name=None)
         model = load_model(source, inputs.config, inputs.tokenizer)
+    if not task_named(settings.task.task).has_dropout:
+        turn_off_dropout(model)
     apply_kernels(model, kernels)
     return model

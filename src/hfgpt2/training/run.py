@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -22,13 +23,14 @@ from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.storage import atomic, network
 from hfgpt2.storage.record import read_record
-from hfgpt2.tasks.base import Inputs, make_task
+from hfgpt2.tasks.base import Inputs, Preliminaries, make_task
 from hfgpt2.training.arguments import training_arguments
 from hfgpt2.training.cadence import Cadence
 from hfgpt2.training.clock import Clock
 from hfgpt2.training.engine.replay_trial import ReplayTrial
 from hfgpt2.training.engine.step import Stepper
 from hfgpt2.training.engine.unsharded import UnshardedStepper
+from hfgpt2.training.evaluation import starting_model
 from hfgpt2.training.inputs import batch_plan, step_limit
 from hfgpt2.training.loop import RunTrainer
 from hfgpt2.training.memory import peak_memory_bytes
@@ -42,6 +44,7 @@ from hfgpt2.training.reporting.verdict import Course
 from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.checkpoints import Saver, WriteFailed
 from hfgpt2.training.resume.decay import SaveBeforeDecay, set_aside_decay
+from hfgpt2.training.resume.identity import starting_digest
 from hfgpt2.training.resume.start import Start
 from hfgpt2.training.schedule import flat_steps
 from hfgpt2.training.stopping import Interrupted, StopRequest, check_run
@@ -74,6 +77,12 @@ class Run:
         self._shape = corpus.train.largest_batch(split.micro_batch, corpus.block_size)
 
         kernels = checked_kernels(settings, inputs, ranks, self._planned_tokens(), start)
+        given = Preliminaries(
+            *(ranks, plan, self.limit),
+            starting_model=partial(starting_model, settings, inputs, kernels, ranks),
+            starting_digest=partial(starting_digest, settings, kernels),
+        )
+        task = make_task(settings, inputs, kernels).made_ready(settings, inputs, given)
         arguments = training_arguments(settings, split, self.limit)
         self.stepper = self._stepper(kernels)
         self.model = self.stepper.model
@@ -106,7 +115,7 @@ class Run:
             args=arguments,
             eval_dataset=corpus.validation,
             callbacks=[self.cadence, SaveBeforeDecay(state, is_flat), self.progress, *callbacks],
-            task=make_task(settings, inputs, kernels),
+            task=task,
             steps=corpus.train.steps(plan, state.step, state.data_position),
             run=state,
             stepper=self.stepper,

@@ -25,6 +25,7 @@ class MaskedRow(NamedTuple):
     is_target: np.ndarray  # whether each id is predicted from those before it
     group: int = 0  # rows of one group are held out together
     cut: int = 0  # the task's code for what a row lost by being too long
+    number: int = 0  # its place among the rows that it was read from
 
     @property
     def record(self) -> tuple[int, int, int, int]:
@@ -60,7 +61,8 @@ class RowTokens:
     def __getitem__(self, index: int) -> MaskedRow:
         length, _, group, cut = self.records[index].tolist()
         span = (start := int(self.starts[index])), start + length
-        return MaskedRow(self.ids.read(*span), self.mask.read(*span).astype(bool), group, cut)
+        is_target = self.mask.read(*span).astype(bool)
+        return MaskedRow(self.ids.read(*span), is_target, group, cut, index)
 
     def select(self, which: np.ndarray | slice) -> "RowTokens":
         return replace(self, records=self.records[which], starts=self.starts[which])

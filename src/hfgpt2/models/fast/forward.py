@@ -33,6 +33,9 @@ logger = logging.getLogger(__name__)
 BORDERS = "cu_seq_lens_q"
 # Flat indices that hold every position whose next token is a target. Others may fill them up.
 TARGETS = "target_positions"
+# What to run in the head's place, given its input and its weight. The result is the output's loss.
+HEAD_FUNCTION = "head_function"
+HeadFunction = Callable[[Tensor, Tensor], Tensor]
 _UNDERSTOOD = {
     "input_ids",
     "labels",
@@ -89,7 +92,7 @@ def _intercept(
             return type(self).forward(self, *args, **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs
         given = {name: value for name, value in given.items() if value is not None}
-        if not (reason := _stock_only(self, given, is_trunk)):
+        if HEAD_FUNCTION in given or not (reason := _stock_only(self, given, is_trunk)):
             return run(self, given)
         if self.training and torch.is_grad_enabled():
             _note_once(f"This call takes the slower stock path, because {reason}.")
@@ -112,8 +115,16 @@ def _block_forward(self: Any, *args: Any, fast_pass: Pass | None = None, **kwarg
     return block_checkpointing.run(self, partial(run_block, self, this=fast_pass), args[0])
 
 
-def _head_forward(self: Any, hidden: Tensor, targets: Tensor | None = None, **options: Any) -> Any:
+def _head_forward(
+    self: Any,
+    hidden: Tensor,
+    targets: Tensor | None = None,
+    function: HeadFunction | None = None,
+    **options: Any,
+) -> Any:
     """The loss runs inside the head's own call, the only time that ZeRO-3 gathers its weight."""
+    if function:
+        return function(hidden, self.weight)
     if targets is None:
         return type(self).forward(self, hidden)
     return head_loss(hidden, self.weight, targets, **options)
@@ -251,7 +262,8 @@ def _run_model(model: Any, given: dict[str, Any], choice: KernelChoice) -> Model
     fuses_loss = labels is not None and choice.fused_loss and is_ours(head) and head.bias is None
     if choice.fused_loss and labels is not None and not fuses_loss:
         _note_once("The head is not the stock one that was optimized: its loss is not fused.")
-    if not (fuses_loss or has_own_blocks(model.config)):
+    function = given.get(HEAD_FUNCTION)
+    if not (fuses_loss or function or has_own_blocks(model.config)):
         # The model's own head and loss, with whatever they add.
         dropped = {TARGETS, "attention_mask"} if "position_ids" in given else {TARGETS}
         inputs = {name: value for name, value in given.items() if name not in dropped}
@@ -259,6 +271,8 @@ def _run_model(model: Any, given: dict[str, Any], choice: KernelChoice) -> Model
     hidden = final_hidden(
         model, choice, given["input_ids"], given.get("position_ids"), borders=given.get(BORDERS)
     )
+    if function:
+        return FastOutput(loss=head(hidden, function=function))
     if labels is None:
         return FastOutput(logits=head(hidden))
     targets, count = next_tokens(labels).to(hidden.device), given.get("num_items_in_batch")

@@ -82,6 +82,16 @@ class Layout:
             batch["position_ids"] = positions
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
+    def flat_starts(self, lengths: Sequence[int]) -> list[int]:
+        """Where rows of these lengths begin in their flattened batch."""
+        lines, starts = self._lines(lengths), [0] * len(lengths)
+        width = max(sum(lengths[row] for row in line) for line in lines)
+        for at, line in enumerate(lines):
+            start = at * width
+            for row in line:
+                starts[row], start = start, start + lengths[row]
+        return starts
+
     def _line_count(self, lengths: Sequence[int]) -> int:
         return min(-(-sum(lengths) // self.line_tokens), len(lengths)) if self.line_tokens else 1
 
@@ -107,6 +117,10 @@ def count_tokens(batch: MicroBatch) -> int:
 class AnswerRows(Examples[MaskedRow]):
     def __init__(self, rows: RowTokens, layout: Layout) -> None:
         self.rows, self.layout, self.count = rows, layout, len(rows)
+
+    @classmethod
+    def sizes(cls, records: np.ndarray, layout: Layout) -> RowSizes:
+        return layout.sizes(records)
 
     def _read(self, index: int) -> MaskedRow:
         return self.rows[index]

@@ -85,7 +85,11 @@ class AnswerStream(WindowedStream[Dialogue, MaskedRow]):
 
 
 def answer_corpus(
-    settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
+    settings: Settings,
+    tokenizer: PreTrainedTokenizerBase,
+    config: PreTrainedConfig,
+    loader_type: type[RowLoader] = RowLoader,
+    rows_type: type[AnswerRows] = AnswerRows,
 ) -> Corpus:
     data, model, trainer = settings.data, settings.model, settings.trainer
     block_size = checked_block_size(data.block_size, usable_positions(config))
@@ -97,7 +101,7 @@ def answer_corpus(
     streams = data.streaming and not any(map(prepared_rows, train_files))
     if data.streaming and not streams:
         logger.info("--streaming does not apply: token files are read in place anyway.")
-    loader = RowLoader(settings.task, data, tokenizer, block_size)
+    loader = loader_type(settings.task, data, tokenizer, block_size)
     layout = Layout.suiting(settings, config)
     description: dict[str, object] = {**describe_source(data, train_files or validation_files)}
     description |= {"block_size": block_size, "streaming": streams, "held_out": holds_out}
@@ -109,7 +113,7 @@ def answer_corpus(
         counts = loader.report(f"{name.capitalize()} data{of_all}", rows)
         description.update({f"{name}_{what}": count for what, count in counts.items()})
         records.append(rows.records)
-        return AnswerRows(rows, layout)
+        return rows_type(rows, layout)
 
     validation = stream = None
     if trainer.do_eval and validation_files:
@@ -139,7 +143,7 @@ def answer_corpus(
         first_example = loader.show_example(rows[0])
     scored = examples("validation", validation, data.max_eval_samples) if validation else None
     known = None if streams else np.concatenate(records)
-    longest = block_size if known is None else int(known["length"].max())
+    longest = block_size if known is None else min(block_size, int(known["length"].max()))
     return Corpus(
         train,
         scored,
@@ -149,5 +153,5 @@ def answer_corpus(
         first_example=first_example,
         isolated=layout.packs,
         chat_template=loader.template,
-        row_sizes=None if known is None else layout.sizes(known),
+        row_sizes=None if known is None else rows_type.sizes(known, layout),
     )

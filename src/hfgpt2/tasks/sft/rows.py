@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypedDict, get_args
+from typing import ClassVar, TypedDict, get_args
 
 import numpy as np
 import xxhash
@@ -33,15 +33,13 @@ from hfgpt2.settings.task import TaskSettings
 
 logger = logging.getLogger(__name__)
 
-# Part of the cache's key. Raise it when the same rows would give other ids or masks.
-_VERSION = 1
-_CUTS: tuple[Lost | None, ...] = (None, *get_args(Lost))
+CUTS: tuple[Lost | None, ...] = (None, *get_args(Lost))
 _LOSSES = {
     "turns": "lost old turns",
     "prompt": "lost the start of the prompt",
     "answer": "lost the end of the answer, and get no end token",
 }
-_ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 256
 _SAMPLED_ROWS, _SAMPLED_CHARACTERS = 64, 512
 _MOST_HELD_OUT_ROWS = 2_000
 _SHOWN_CHARACTERS = 600
@@ -76,6 +74,11 @@ def prepared_rows(source: DataFile) -> PreparedRows | None:
 class RowLoader:
     """It puts the chat template on the tokenizer, if a row needs one."""
 
+    reader_type: ClassVar[type[DialogueReader]] = DialogueReader
+    # Part of the cache's key. Raise the number when the same rows would give other ids or masks.
+    format: ClassVar[tuple[str, int]] = ("answers", 1)
+    takes_prepared: ClassVar[bool] = True
+
     def __init__(
         self,
         task: TaskSettings,
@@ -85,13 +88,13 @@ class RowLoader:
     ) -> None:
         self._task, self._data, self._tokenizer = task, data, tokenizer
         self.block_size = block_size
-        self._reader = DialogueReader(data.encoding, task.prompt_column, task.completion_column)
+        self._reader = self.reader_type(data.encoding, task.prompt_column, task.completion_column)
         self._answers = AnswerEncoder(tokenizer)
         self.encoder = self._answers.encoder
         self._forms: set[str] = set()  # that the rows so far have had
         default = shipped("chat_template")[DEFAULT_TEMPLATE].read_text("utf-8")
         self._rules = digest(
-            *(_VERSION, self.encoder.fingerprint, block_size, task.train_on_prompt),
+            *(self.format, self.encoder.fingerprint, block_size, task.train_on_prompt),
             tokenizer.chat_template or default,
             *(bool(task.chat_template), task.prompt_column, task.completion_column, data.encoding),
         )
@@ -111,7 +114,7 @@ class RowLoader:
         return digest(self._rules, [(source.kind, source.digest(cache)) for source in sources])
 
     def load(self, sources: Sequence[DataFile], cache: DataCache, vocab_size: int) -> RowTokens:
-        if all(map(prepared_rows, sources)):
+        if self.takes_prepared and all(map(prepared_rows, sources)):
             files = [self._open_prepared(source, cache, vocab_size) for source in sources]
             return self._not_too_long(RowTokens.beside(files), names_of(sources))
         self.check(sources)
@@ -125,7 +128,7 @@ class RowLoader:
         tally = Tally(skipped=Counter(facts["skipped"]), shapes=Counter(facts["shapes"]))
         tally.report(names_of(sources))
         if not facts["rows"]:
-            raise no_answers(sources)
+            raise self._no_rows(sources)
         self._note_forms(facts["forms"])
         file = TokenFile(path, dtype, 0, facts["tokens"], facts["digest"], vocab_size=vocab_size)
         return RowTokens.beside([file])
@@ -134,10 +137,10 @@ class RowLoader:
         """A wrong column in the last file should not surface after hours."""
         for source in sources:
             if source.kind not in (*TABLE_KINDS, "text") or prepared_rows(source):
-                is_tokens = source.kind in TOKEN_KINDS
+                is_tokens = self.takes_prepared and source.kind in TOKEN_KINDS
                 raise UserError(
-                    f"{source.name}: --task sft reads rows of prompts and answers. Give JSON, CSV "
-                    "or Parquet files"
+                    f"{source.name}: --task {self._task.task} reads rows of prompts and answers. "
+                    "Give JSON, CSV or Parquet files"
                     + (", or only files from `hfgpt2 prepare --task sft`." if is_tokens else ".")
                 )
             if type(source) is DataFile:
@@ -151,7 +154,7 @@ class RowLoader:
     def encode(self, dialogues: Sequence[Dialogue]) -> RowTokens:
         """In memory."""
         self._note_forms(map(_form, dialogues))
-        return RowTokens.of(list(self._encoded(dialogues)))
+        return RowTokens.of(list(self._encoded(dialogues, Tally())))
 
     def require_text_kept(self, name: str, dialogues: Sequence[Dialogue]) -> None:
         spread = dialogues[:: -(-len(dialogues) // _SAMPLED_ROWS)]
@@ -159,9 +162,7 @@ class RowLoader:
         require_text_kept(name, [text[:_SAMPLED_CHARACTERS] for text in texts], self.encoder)
 
     def show_example(self, row: MaskedRow) -> str:
-        text = self._answers.marked(AnswerTokens(row.ids, row.is_target, 0, 0))
-        if len(text) > _SHOWN_CHARACTERS:
-            text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+        text = self._shown(row)
         logger.info("The first example, with what is learned inside [[ ]]: %r", text)
         return text
 
@@ -176,14 +177,23 @@ class RowLoader:
         return {"rows": len(rows), "tokens": tokens, "targets": targets, "rows_cut": cut}
 
     def warn_of_cuts(self, name: str, rows: RowTokens) -> int:
-        counts = np.bincount(rows.records["cut"], minlength=len(_CUTS)).tolist()
-        cut = {lost: count for lost, count in zip(_CUTS, counts, strict=True) if lost and count}
+        counts = np.bincount(rows.records["cut"], minlength=len(CUTS)).tolist()
+        cut = {lost: count for lost, count in zip(CUTS, counts, strict=True) if lost and count}
         if cut:
             logger.warning(
                 "%s: rows longer than --block_size: %s.",
                 *(name, "; ".join(f"{count:,} {_LOSSES[lost]}" for lost, count in cut.items())),
             )
         return sum(cut.values())
+
+    def _shown(self, row: MaskedRow) -> str:
+        text = self._answers.marked(AnswerTokens(row.ids, row.is_target, 0, 0))
+        if len(text) > _SHOWN_CHARACTERS:
+            return f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+        return text
+
+    def _no_rows(self, sources: Sequence[DataFile]) -> UserError:
+        return no_answers(sources)
 
     def _write(self, path: Path, sources: Sequence[DataFile]) -> _CacheRecord:
         tally, forms = Tally(), set[str]()
@@ -198,7 +208,7 @@ class RowLoader:
                     yield dialogue
 
         shown = tqdm(dialogues(), "Tokenizing", unit=" rows", delay=1, mininterval=2)
-        write_rows(path, self._encoded(shown), self.encoder.dtype)
+        write_rows(path, self._encoded(shown, tally), self.encoder.dtype)
         with path.open("rb") as file:
             return {
                 "tokens": path.stat().st_size // self.encoder.dtype.itemsize,
@@ -209,12 +219,12 @@ class RowLoader:
                 "forms": sorted(forms),
             }
 
-    def _encoded(self, dialogues: Iterable[Dialogue]) -> Iterator[MaskedRow]:
+    def _encoded(self, dialogues: Iterable[Dialogue], tally: Tally) -> Iterator[MaskedRow]:
         rest, whole = iter(dialogues), self._task.train_on_prompt
-        while some := list(islice(rest, _ROWS_AT_ONCE)):
+        while some := list(islice(rest, ROWS_AT_ONCE)):
             groups = list(map(group_of, some))
             for row in self._answers.encode(some, self.block_size, train_on_prompt=whole):
-                yield MaskedRow(row.ids, row.is_target, groups[row.row], _CUTS.index(row.lost))
+                yield MaskedRow(row.ids, row.is_target, groups[row.row], CUTS.index(row.lost))
 
     def _note_forms(self, forms: Iterable[str]) -> None:
         if len(both := self._forms.union(forms)) > max(len(self._forms), 1):

@@ -1,7 +1,7 @@
 """Instruction and chat tuning: a causal model whose targets are the answers."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -64,9 +64,7 @@ class SupervisedTuning(CausalLM):
                 "--task sft needs prompts with their answers. Give --train_file a JSONL, CSV or "
                 "Parquet file with the columns prompt and completion, or messages."
             )
-        _refuse_flags_for_text(task, data)
-        if "packing" in origins and data.packing != "isolated":
-            raise refusal(task, "packing concatenate", "never lets a row see another")
+        refuse_flags_for_text(task, data, origins)
 
     @classmethod
     def recognizes(cls, source: DataFile, data: DataSettings) -> Recognition | None:
@@ -96,7 +94,7 @@ class SupervisedTuning(CausalLM):
 
     @classmethod
     def prepare(cls, task: TaskSettings, job: Preparation) -> Sidecars:
-        _refuse_flags_for_text(task, job.data)
+        refuse_flags_for_text(task, job.data)
         return prepare_rows(task, job)
 
     @classmethod
@@ -119,7 +117,11 @@ class SupervisedTuning(CausalLM):
             return model_output(model, batch), targets[chosen][None]
 
 
-def _refuse_flags_for_text(task: TaskSettings, data: DataSettings) -> None:
+def refuse_flags_for_text(
+    task: TaskSettings, data: DataSettings, given: Collection[str] = ()
+) -> None:
+    if "packing" in given and data.packing != "isolated":
+        raise refusal(task, "packing concatenate", "never lets a row see another")
     if not data.start_token:
         raise refusal(task, "start_token false", "begins each row as generation will")
     for flag in ("text_column", "line_by_line", "train_tokenizer"):

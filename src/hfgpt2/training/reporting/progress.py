@@ -24,6 +24,8 @@ _FORMATS = {
     "eval_perplexity": "perplexity {:,.2f}",
     "eval_accuracy": "accuracy {:.2%}",
     "eval_f1": "F1 {:.2%}",
+    "eval_chosen_reward": "chosen reward {:+.3f}",
+    "eval_rejected_reward": "rejected reward {:+.3f}",
 }
 
 

@@ -56,6 +56,8 @@ def print_results(results: Results, *, as_json: bool, sample: str | None = None)
         ("perplexity", "perplexity", ",.2f"),
         ("accuracy", "eval_accuracy", ".2%"),
         ("macro F1", "eval_f1", ".2%"),
+        ("chosen reward", "eval_chosen_reward", "+.4f"),
+        ("rejected reward", "eval_rejected_reward", "+.4f"),
         ("test loss", "test_loss", ".4f"),
         ("test accuracy", "test_accuracy", ".2%"),
         ("test macro F1", "test_f1", ".2%"),

@@ -11,10 +11,14 @@ import numpy as np
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.order.blocks import Examples
 from hfgpt2.data.order.mixture import ValidationParts
+from hfgpt2.data.store.cache import digest as digest_of
 from hfgpt2.data.store.cache import file_digest
-from hfgpt2.settings.model import full_name
+from hfgpt2.models.fast.choice import KernelChoice
+from hfgpt2.models.sources import Source
+from hfgpt2.settings.model import ModelSettings, full_name
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.sources.precedence import show
+from hfgpt2.storage.stored import ADAPTER_CONFIG
 
 _FLAGS = """
     model_type model_revision config_overrides max_positions add_tokens seed data_seed
@@ -71,6 +75,32 @@ def began_without_start_token(stored: dict[str, Any], current: dict[str, Any]) -
     a run may have replaced it."""
     plain = with_start_of(stored, current) | {"--start_token": False}
     return not changes(stored, plain)
+
+
+def starting_digest(settings: Settings, kernels: KernelChoice) -> str:
+    """Of all that decides the starting model's outputs. The seed gives new tokens their rows."""
+    model, values = settings.model, settings.by_flag()
+    return digest_of(
+        _versions(model),
+        model.config_name and _content(full_name(model.config_name)),
+        [values[name] for name in ("config_overrides", "max_positions", "add_tokens", "seed")],
+        [values[name] for name in ("chat_template", "precision")],
+        [settings.engine is None, kernels.fused_loss],  # each rounds 16 bits in its own way
+    )
+
+
+def _versions(model: ModelSettings) -> list[str]:
+    """Of a model and, if it is an adapter, its base. The Hub's cache names a folder by commit."""
+    source = Source.named_by(model, "model_name_or_path")
+    assert source is not None
+    found = []
+    for each in (source,) if source.adapter_options is None else (source, source.base()):
+        if Path(each.name).exists():
+            found.append(model_digest(Path(each.name)))
+        else:
+            file = each.file("config.json") or each.file(ADAPTER_CONFIG)
+            found.append(f"{each.name}@{file.parent.name if file else ''}")
+    return found
 
 
 def model_digest(path: Path) -> str:

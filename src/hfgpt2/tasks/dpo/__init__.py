@@ -1,0 +1,1 @@
+"""`--task dpo`: prefer each row's chosen answer to its rejected one."""
