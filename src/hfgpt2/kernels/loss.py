@@ -37,6 +37,8 @@ _FP16_HEADROOM = 64
 _TRIAL_TOKENS = 128
 
 Softmax = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
+# From a chunk's logits, targets and place, each token's loss and its gradient, like a Softmax.
+Criterion = Callable[[Tensor, Tensor, slice], tuple[Tensor, Tensor]]
 
 
 def next_tokens(labels: Tensor) -> Tensor:
@@ -176,6 +178,7 @@ class _HeadLoss(torch.autograd.Function):
         predictions: Tensor | None,
         library: Library,
         compiled: bool,
+        criterion: Criterion | None,
     ) -> Tensor:
         head = ChunkedHead(weight, hidden.dtype, library, compiled)
         vocabulary, matrix = head.vocabulary, head.matrix
@@ -188,7 +191,10 @@ class _HeadLoss(torch.autograd.Function):
             logits = head.logits(hidden[chunk])
             if predictions is not None:
                 predictions[chunk] = logits[:, :vocabulary].max(-1).indices
-            loss, grad = head.softmax(logits, targets[chunk])
+            if criterion:
+                loss, grad = criterion(logits, targets[chunk], chunk)
+            else:
+                loss, grad = head.softmax(logits, targets[chunk])
             losses.append(loss)
             # Ignored tokens are zeroed in the narrow matrices, which saves a pass over the logits.
             if grad_hidden is not None:
@@ -213,7 +219,7 @@ class _HeadLoss(torch.autograd.Function):
         if grad_weight is not None:
             # In place, as it is the largest tensor alive. Autograd refuses a second backward pass.
             grad_weight = grad_weight.mul_(grad * ctx.headroom).contiguous()
-        return grad_hidden, grad_weight, None, None, None, None
+        return grad_hidden, grad_weight, None, None, None, None, None
 
 
 def _score_chunk(
@@ -278,5 +284,16 @@ def head_loss(
     rows = hidden.flatten(0, -2).to(matmul_dtype(hidden))
     predictions = targets.new_empty(len(rows)) if predict else None
     with torch.autocast(hidden.device.type, enabled=False):
-        loss = _HeadLoss.apply(rows, weight, targets.flatten(), predictions, library, compiled)
+        loss = _HeadLoss.apply(
+            rows, weight, targets.flatten(), predictions, library, compiled, None
+        )
     return loss, None if predictions is None else predictions.view(targets.shape)
+
+
+def summed_over_chunks(
+    hidden: Tensor, weight: Tensor, targets: Tensor, criterion: Criterion, library: Library
+) -> Tensor:
+    """As `head_loss`, with another loss for each token. hidden is [tokens, width]."""
+    library, rows = library_for(hidden, library), hidden.to(matmul_dtype(hidden))
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _HeadLoss.apply(rows, weight, targets, None, library, False, criterion)

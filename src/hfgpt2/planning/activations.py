@@ -6,6 +6,7 @@ from hfgpt2.planning.setup import Setup, Share
 
 # As in kernels/loss.py.
 _CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS, _MAX_CHUNK_TOKENS = 512 * 50_304, 4096 * 50_304, 4096
+_GPU_PIECE_LOGITS = 2**25  # as in kernels/distillation.py
 
 
 def kept_bytes(share: Share) -> float:
@@ -159,6 +160,19 @@ def head_bytes(share: Share, tokens: int, *, learning: bool) -> float:
     is_in_place = setup.on_cpu or (learning and setup.cluster.card.has_triton)
     centred_head = 2 * math.prod(setup.shape.embedding)
     return centred_head + chunk * (2 if is_in_place else 6)
+
+
+def teaching_bytes(setup: Setup) -> float:
+    """What a teacher adds to the student's head, at its most."""
+    if not (teacher := setup.teacher):
+        return 0
+    scored, vocabulary = setup.most_scored(setup.micro_batch), setup.shape.vocabulary
+    if not setup.chunks_loss:  # its logits, and four fp32 tensors for the divergence
+        return scored * vocabulary * (setup.compute_bytes + 16)
+    (whole,) = teacher.shares()
+    hidden = 2 * setup.tokens * teacher.shape.width * setup.compute_bytes
+    pieces = 0 if setup.on_cpu else 4 * 4 * min(scored * vocabulary, _GPU_PIECE_LOGITS)
+    return hidden + head_bytes(whole, setup.tokens, learning=True) + pieces
 
 
 def evaluation_bytes(share: Share) -> float:

@@ -17,10 +17,13 @@ from hfgpt2.models.sources import Source, quiet
 from hfgpt2.models.tokenizers import load_tokenizer
 from hfgpt2.planning.cluster import Cluster
 from hfgpt2.planning.setup import Setup, setup_of
+from hfgpt2.planning.shape import shape_of
+from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.shipped import shipped
 from hfgpt2.tasks.base import task_named
+from hfgpt2.tasks.distillation import about_the_teacher
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +43,7 @@ _BYTES_PER_TOKEN = {".bin": 2, ".map": 2, ".txt": 4, ".csv": 4, ".jsonl": 4, ".j
 def planned_config(settings: Settings) -> PreTrainedConfig:
     """The config with the sizes that train would give it."""
     model = settings.model
-    name = None if model.config_name else _SHIPPED.get((model.base_model or "").lower())
-    if name and model.model_revision == "main":
-        model = dataclasses.replace(model, config_name=str(shipped("config_name")[name]))
-    config = stored_config(model)
+    config = _stored_or_shipped(model)
     if model.overrides:
         with quiet():
             config = apply_overrides(config, model.overrides)
@@ -63,6 +63,13 @@ def planned_config(settings: Settings) -> PreTrainedConfig:
     return config
 
 
+def _stored_or_shipped(model: ModelSettings) -> PreTrainedConfig:
+    name = None if model.config_name else _SHIPPED.get((model.base_model or "").lower())
+    if name and model.model_revision == "main":
+        model = dataclasses.replace(model, config_name=str(shipped("config_name")[name]))
+    return stored_config(model)
+
+
 def _new_vocabulary(settings: Settings) -> int | None:
     """A model made from --model_type alone takes its tokenizer's."""
     model = settings.model
@@ -80,6 +87,12 @@ def _new_vocabulary(settings: Settings) -> int | None:
 def planned_setup(settings: Settings, config: PreTrainedConfig, cluster: Cluster) -> Setup | None:
     """Compiled where the run is known to be long enough for `train` to choose that."""
     setup = setup_of(settings, config, cluster)
+    if setup and settings.teacher:
+        with about_the_teacher():
+            teacher = shape_of(_stored_or_shipped(settings.teacher))
+        if not teacher:
+            return None
+        setup = dataclasses.replace(setup, teacher_shape=teacher)
     if not setup or setup.on_cpu or settings.kernels.torch_compile is not None:
         return setup
     steps, seconds = planned_steps(settings, setup), settings.run.budget_seconds

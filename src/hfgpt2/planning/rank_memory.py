@@ -96,12 +96,16 @@ class RankMemory:
             "the optimizer step": self._step(),
             "saving": self._saving(),
         }
+        if setup.teacher:
+            teaching = Parts(activations=activations.evaluation_bytes(*setup.teacher.shares()))
+            passing["the teacher's pass"] = teaching + self._gradients(complete=False), _NOTHING
         if self.replays and self.stage:
             passing["the exchange of gradients"] = self._exchange()
         if setup.evaluates:
             evaluating = Parts(activations=activations.evaluation_bytes(self.share))
             passing["evaluation"] = evaluating + self._gathered(), _NOTHING
-        pairs = {"loading": self._loading()} | {
+        arriving, arriving_host = self._loading()
+        pairs = {"loading": (arriving + self._teacher(), arriving_host)} | {
             name: (always + device, always_host + host) for name, (device, host) in passing.items()
         }
         if setup.on_cpu:
@@ -136,6 +140,7 @@ class RankMemory:
                 self.nvme_bytes, host = weights - held, Parts(buffers=size * buffers)
             weights, host = 0, host + Parts(weights=held)
         device = Parts(weights=weights, gradients=size * self.trained * self.replays)
+        device += self._teacher()
         if setup.shape.kind == "gpt_neo":  # each layer has a square of booleans for its mask
             device += Parts(buffers=self.share.layers * (setup.shape.positions or 0) ** 2)
         if self.frozen and self.stage < 3:
@@ -165,6 +170,14 @@ class RankMemory:
             state += Parts(gradients=size * own * self.accumulates)
             state += Parts(buffers=size * (own + self.largest))
         return device, host + state
+
+    def _teacher(self) -> Parts:
+        """It is loaded first, and is whole on each rank."""
+        if not self.setup.teacher:
+            return _NOTHING
+        (whole,) = self.setup.teacher.shares()
+        padding = allocators.weight_padding(whole)
+        return Parts(weights=self.setup.compute_bytes * whole.trained, buffers=padding)
 
     def _loading(self) -> _Pair:
         """The model arrives in fp32, and those values are held until the master weights exist."""
@@ -250,6 +263,7 @@ class RankMemory:
     def _loss(self) -> _Pair:
         setup = self.setup
         head = activations.head_bytes(self.share, setup.tokens, learning=True)
+        head += activations.teaching_bytes(setup)
         # The chunked loss sums the head's gradient in fp32 as it goes.
         early = 4 * self._head_gradient() * setup.chunks_loss
         return self._forward() + Parts(activations=head, gradients=early), _NOTHING

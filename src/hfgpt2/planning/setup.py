@@ -47,6 +47,7 @@ class Setup:
     keeps_engine: bool = False  # even where it shards nothing
     cuda_graphs: bool | None = False  # None, where they gain and fit
     compiled: bool = False  # but for ZeRO-3, whose hooks would split the blocks
+    teacher_shape: Shape | None = None
     rows: RowSizes | None = None  # without them, each is `length` long and all of it is scored
 
     @property
@@ -173,7 +174,24 @@ class Setup:
 
     @property
     def fits_pipeline(self) -> bool:
-        return self.has_fast_path and task_named(self.task).fits_pipeline and not self.lora_rank
+        is_plain = not (self.lora_rank or self.teacher_shape)
+        return self.has_fast_path and task_named(self.task).fits_pipeline and is_plain
+
+    @cached_property
+    def teacher(self) -> "Setup | None":
+        """As if it were trained in the student's place, with its weights in the run's precision."""
+        if not self.teacher_shape:
+            return None
+        return replace(
+            self,
+            shape=self.teacher_shape,
+            teacher_shape=None,
+            sharding={"stage": 1},
+            checkpointing="off",
+            lora_rank=0,
+            own_eval_batch=None,
+            compiled=False,
+        )
 
     @property
     def is_stock(self) -> bool:
@@ -210,6 +228,8 @@ class Setup:
 
     @property
     def chunks_loss(self) -> bool:
+        if self.teacher and not self.teacher.chunks_loss:
+            return False
         return self.fuses_layers and not (self.needs_logits or self.shape.caps_logits)
 
     @property

@@ -19,6 +19,7 @@ _STEP_SECONDS, _PASS_SECONDS, _BLOCK_SECONDS, _REPLAY_SECONDS = 8e-3, 3e-3, 1.3e
 _GENERAL_SECONDS, _ROTARY_SECONDS, _NORM_SECONDS = 5e-4, 1.2e-3, 5e-4
 # DeepSpeed's: for a step, for each gradient, and under ZeRO-3 for gathering each weight.
 _ENGINE_STEP_SECONDS, _HOOK_SECONDS, _GATHER_SECONDS = 17e-3, 1.5e-4, 8.5e-4
+_DISTILLING_BYTES = 80  # moved for each logit by the loss against a teacher
 _COLLECTIVE_SECONDS = 1e-4
 _PCIE, _HOST_MEMORY, _NVME = 10e9, 40e9, 2e9  # bytes a second
 
@@ -36,9 +37,15 @@ class Speed:
 def estimate_speed(setup: Setup) -> Speed:
     shares = setup.shares()
     launching = list(map(_launching_seconds, shares))
+    working = list(map(_pass_seconds, shares))
+    if setup.teacher:  # a forward pass is about a third of the whole
+        (teacher,) = setup.teacher.shares()
+        launching[0] += _block_seconds(setup.teacher) * teacher.layers / 3 * (not setup.replays)
+        logits = setup.micro_batch * setup.mean_length * setup.scored_share * setup.shape.vocabulary
+        working[0] += _pass_seconds(teacher) / 3 + logits * _DISTILLING_BYTES / _bandwidth(setup)
     # A GPU works while the next kernels are launched.
     together = sum if setup.on_cpu else max
-    passes = list(map(together, zip(map(_pass_seconds, shares), launching, strict=True)))
+    passes = list(map(together, zip(working, launching, strict=True)))
     # The first micro-batch goes through every stage, and the slowest one paces the rest.
     computing = sum(passes) + (setup.accumulation - 1) * max(passes)
     idle = 1 - setup.accumulation * sum(passes) / len(shares) / computing

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from hfgpt2.settings.task import DEFAULT_TASK, TASKS
+from hfgpt2.settings.task import DEFAULT_TASK, DISTILL_FLAGS, TASKS
 from hfgpt2.storage import atomic
 from hfgpt2.storage.record import RunRecord
 from hfgpt2.tasks.base import Card, task_named
@@ -129,6 +129,10 @@ def _summary(record: RunRecord, base: str | None, dataset: str | None) -> str:
     elif (record.get("data") or {}).get("source") == "sample":
         data = "its built-in sample, Python's reference documentation"
     summary = f"Trained with hfgpt2 from {origin}, on {data}."
+    if (record.get("settings") or {}).get("teacher_name_or_path"):
+        teacher = _hub_id(record.get("teacher"))
+        named = teacher and f"[{_text(teacher)}](https://huggingface.co/{teacher})"
+        summary += f" Its teacher was {named or 'a local model'}."
     if record.get("status") != "finished":
         step = f" at step {steps}" if (steps := _figure(record.get("steps"), ",")) else ""
         summary += f" These weights are from a checkpoint, saved{step} before the run had finished."
@@ -178,6 +182,7 @@ def _training(record: RunRecord) -> list[list[Any]]:
     results, settings = _results(record), (record.get("settings") or {})
     flags = [*_SETTINGS, *(_LORA_SETTINGS if settings.get("lora_rank") else ())]
     flags += _card_of(record).flags
+    flags += DISTILL_FLAGS if settings.get("teacher_name_or_path") else ()
     rows: list[list[Any]] = [
         *(
             [label, _figure(results.get(key), form)]

@@ -105,6 +105,9 @@ class TrainKeywords(TypedDict, total=False):
     chat_template: PathName | None
     train_on_prompt: bool
     beta: float
+    teacher_name_or_path: PathName | None
+    distill_temperature: float
+    distill_weight: float
 
     # LoRA
     lora_rank: int

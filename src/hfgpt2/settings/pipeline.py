@@ -51,6 +51,7 @@ def check_pipeline(values: Mapping[str, Any], stages: int) -> None:
     for flag, is_set in {
         f"--task {task}": not rules_of(task).fits_pipeline,
         "--lora_rank": values.get("lora_rank"),
+        "--teacher_name_or_path": values.get("teacher_name_or_path"),
     }.items():
         if is_set:
             raise UserError(

@@ -83,6 +83,15 @@ class Settings:
     given: Mapping[str, object] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     @property
+    def teacher(self) -> ModelSettings | None:
+        if not (name := self.task.teacher_name_or_path):
+            return None
+        own = self.model
+        return ModelSettings(
+            name, cache_dir=own.cache_dir, token=own.token, trust_remote_code=own.trust_remote_code
+        )
+
+    @property
     def sharding(self) -> Sharding | None:
         return Sharding.of(self.engine["zero_optimization"]) if self.engine else None
 
@@ -318,6 +327,8 @@ def _default_output_dir(values: dict[str, Any], trainer: TrainerSettings) -> Pat
         parts.append("baseline")
     if values.get("task", DEFAULT_TASK) != DEFAULT_TASK:
         parts.append(values["task"])
+    if values.get("teacher_name_or_path"):
+        parts.append("distilled")
     if values.get("lora_rank"):
         parts.append("lora")
     if not trainer.do_train:

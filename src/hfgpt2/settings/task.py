@@ -29,6 +29,7 @@ _CHOOSING_FLAGS = {"beta": "dpo"} | dict.fromkeys(
 )
 TaskName: TypeAlias = Literal[*TASKS]  # type: ignore[valid-type]
 
+DISTILL_FLAGS = ("distill_temperature", "distill_weight")
 PAIR_HELP = "the column with a pair's second text; by default, text_b"
 
 
@@ -52,6 +53,9 @@ class TaskSettings:
     )
     train_on_prompt: bool = flag(False, "learn the prompts too, and not only the answers")
     beta: float = flag(0.1, "how closely dpo keeps the model to the one that it starts from")
+    teacher_name_or_path: str | None = flag(None, "a model with the same tokenizer, to learn from")
+    distill_temperature: float = flag(1.0, "above 1, the teacher's unlikely tokens count for more")
+    distill_weight: float = flag(0.5, "the teacher's share of the loss; the data has the rest")
 
     def __post_init__(self) -> None:
         if not 0 < self.mlm_probability <= 1:
@@ -61,6 +65,20 @@ class TaskSettings:
             )
         if not 0 < self.beta < math.inf:
             raise UserError(f"--beta: {self.beta:g} is out of range. Make it above 0, such as 0.1.")
+        if not 0 < self.distill_temperature < math.inf:
+            raise UserError(
+                f"--distill_temperature: {self.distill_temperature:g} is out of range. Make it "
+                "above 0, such as 2."
+            )
+        if not 0 < self.distill_weight <= 1:
+            raise UserError(
+                f"--distill_weight: {self.distill_weight:g} is out of range. Give a share above 0 "
+                "and up to 1, such as 0.5."
+            )
+        if self.teacher_name_or_path is not None and not self.teacher_name_or_path.strip():
+            raise UserError(
+                "--teacher_name_or_path: the value is empty. Give one, or leave the flag out."
+            )
 
     @property
     def rules(self) -> type["TaskRules"]:
@@ -68,7 +86,8 @@ class TaskSettings:
 
     def identity(self) -> dict[str, Any]:
         """The values that make it another run, by flag. The columns count through the data."""
-        own = {f"--{name}": getattr(self, name) for name in self.rules.identity_flags}
+        names = (*self.rules.identity_flags, *(DISTILL_FLAGS if self.teacher_name_or_path else ()))
+        own = {f"--{name}": getattr(self, name) for name in names}
         return {"--task": self.task} | own
 
 
@@ -119,9 +138,22 @@ def check_task(
         raise UserError(f"--metric_for_best_model {metric}: use one of {', '.join(known)}.")
     rules.check(task, data, trainer, origins)
     refuse_other_tasks_flags(task, origins)
+    _check_distilling(task, trainer, origins)
     is_grouped = trainer.train_sampling_strategy not in ("random", "sequential")
     if is_grouped and not rules.groups_by_length:
         logger.warning("--train_sampling_strategy: this task needs no grouping, so it is random.")
+
+
+def _check_distilling(task: TaskSettings, trainer: TrainerSettings, given: Collection[str]) -> None:
+    if not task.teacher_name_or_path:
+        if name := next((name for name in DISTILL_FLAGS if name in given), None):
+            raise UserError(f"--{name} needs a teacher. Add --teacher_name_or_path.")
+    elif not trainer.do_train:
+        raise UserError("--teacher_name_or_path: nothing is trained. Add --do_train, or drop it.")
+    elif trainer.label_smoothing_factor:
+        raise UserError(
+            "--label_smoothing_factor: the teacher softens the targets already. Leave the flag out."
+        )
 
 
 def refuse_other_tasks_flags(task: TaskSettings, given: Collection[str]) -> None:

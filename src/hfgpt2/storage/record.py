@@ -22,6 +22,7 @@ class RunRecord(TypedDict, total=False):
     libraries: dict[str, str]  # their versions
     settings: dict[str, Any]  # by flag, without the tokens
     origins: dict[str, str]  # where each value that is not a default came from
+    teacher: str | None  # named as the base model is
     base_model: str | None
     data: dict[str, Any]  # the corpus's description
     kernels: dict[str, Any]  # the fields of a KernelChoice

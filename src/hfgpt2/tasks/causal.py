@@ -1,7 +1,8 @@
 """`--task clm`: the next token of a text."""
 
+import logging
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -10,13 +11,19 @@ from transformers.utils import ModelOutput
 from hfgpt2.data.corpus import Corpus, load_corpus
 from hfgpt2.data.inspection import show_example
 from hfgpt2.data.order.blocks import MicroBatch
+from hfgpt2.kernels.distillation import plain_divergence
 from hfgpt2.kernels.loss import IGNORED, next_tokens
 from hfgpt2.models.configs import usable_positions
 from hfgpt2.models.fast.choice import KernelChoice
+from hfgpt2.models.fast.forward import BORDERS, TARGETS
 from hfgpt2.models.heads import Head
 from hfgpt2.settings.resolve import SAMPLE_ORIGIN, Settings
-from hfgpt2.tasks.base import Card, Count, Inputs, Model, Task
+from hfgpt2.settings.task import DISTILL_FLAGS
+from hfgpt2.tasks.base import Card, Count, Inputs, Model, Preliminaries, Task
+from hfgpt2.tasks.distillation import Teacher
 from hfgpt2.tasks.losses import balancing_loss, model_output, summed_loss, token_metrics, token_sums
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class CausalLM(Task):
 
     fused_loss: bool
     label_smoothing: float = 0.0
+    teacher: Teacher | None = None
 
     head = Head.CAUSAL
     card = Card(
@@ -33,6 +41,7 @@ class CausalLM(Task):
         'generate("Once upon a time", max_new_tokens=40)[0]["generated_text"]',
         "Next-token accuracy",
     )
+    own_flags: ClassVar[tuple[str, ...]] = ("teacher_name_or_path", *DISTILL_FLAGS)
     fits_pipeline = True
 
     @classmethod
@@ -45,11 +54,31 @@ class CausalLM(Task):
     def for_run(cls, settings: Settings, inputs: Inputs, kernels: KernelChoice) -> Self:
         return cls(kernels.fused_loss, settings.trainer.label_smoothing_factor)
 
+    def made_ready(self, settings: Settings, inputs: Inputs, given: Preliminaries) -> Self:
+        if not settings.teacher:
+            return self
+        teacher = Teacher.load(settings, inputs, given.ranks)
+        if not (self.fused_loss and teacher.kernels.fused_loss):
+            logger.warning(
+                "without the chunked loss on both, student and teacher make full logits."
+            )
+        return replace(self, teacher=teacher)
+
     def loss(self, model: Model, batch: MicroBatch, global_targets: Count) -> torch.Tensor:
-        if self.fused_loss:
+        teacher = self.teacher
+        if self.fused_loss and teacher and teacher.kernels.fused_loss:
+            return teacher.chunked_loss(model, batch) / global_targets
+        if self.fused_loss and not teacher:
             return model(**batch, use_cache=False, num_items_in_batch=global_targets).loss
         output, targets = self._logits(model, batch)
         total = summed_loss(output.logits, targets, self.label_smoothing)
+        if teacher:
+            # Not the student's borders and positions of targets, which a stock model may refuse.
+            plain = {name: x for name, x in batch.items() if name not in (BORDERS, TARGETS)}
+            with torch.no_grad():
+                taught = self._logits(teacher.model, plain)[0].logits
+            soft = plain_divergence(output.logits, taught, targets, teacher.mix)
+            total = (1 - teacher.mix.weight) * total + soft
         return (total + balancing_loss(model, output) * (targets != IGNORED).sum()) / global_targets
 
     def tokens(self, batch: MicroBatch) -> int:

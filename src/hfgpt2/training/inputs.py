@@ -14,6 +14,7 @@ from hfgpt2.models.tokenizers import load_tokenizer, warn_of_foreign_tokenizer
 from hfgpt2.settings.resolve import Settings, with_changes
 from hfgpt2.storage.record import earlier_record
 from hfgpt2.tasks.base import Inputs, task_named
+from hfgpt2.tasks.distillation import check_teacher
 from hfgpt2.tasks.mixing import load_task_data
 from hfgpt2.training.batching import Split
 from hfgpt2.training.resume.identity import began_without_start_token, identity
@@ -38,7 +39,10 @@ def describe_model(settings: Settings) -> Described:
         warn_of_foreign_tokenizer(model, tokenizer)
     task = task_named(settings.task.task)
     task.fit_tokenizer(settings.task, tokenizer)
-    return tokenizer, load_config(model, tokenizer, task.head)
+    config = load_config(model, tokenizer, task.head)
+    if settings.teacher:
+        check_teacher(settings, tokenizer, config)
+    return tokenizer, config
 
 
 def load_inputs(settings: Settings, described: Described | None = None) -> Inputs:

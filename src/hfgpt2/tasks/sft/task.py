@@ -42,7 +42,10 @@ class SupervisedTuning(CausalLM):
         "Next-token accuracy on the targets",
         ("train_on_prompt",),
     )
-    own_flags = ("prompt_column", "completion_column", "chat_template", "train_on_prompt")
+    own_flags = (
+        *CausalLM.own_flags,
+        *("prompt_column", "completion_column", "chat_template", "train_on_prompt"),
+    )
     identity_flags = ("train_on_prompt",)
     learns_rows = True
 

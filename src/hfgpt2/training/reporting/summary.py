@@ -46,6 +46,7 @@ def new_record(
         "settings": values,
         "origins": {name: origin for name, origin in settings.origins.items() if name in values},
         "base_model": settings.model.base_model,
+        "teacher": settings.teacher.base_model if settings.teacher else None,
         "data": inputs.corpus.description,
         "kernels": dataclasses.asdict(kernels),
         "hardware": hardware.describe(ranks.device),

@@ -18,7 +18,7 @@ from hfgpt2.models.sources import Source
 from hfgpt2.settings.model import ModelSettings, full_name
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.sources.precedence import show
-from hfgpt2.storage.stored import ADAPTER_CONFIG
+from hfgpt2.storage.stored import ADAPTER_CONFIG, find_model
 
 _FLAGS = """
     model_type model_revision config_overrides max_positions add_tokens seed data_seed
@@ -28,8 +28,14 @@ _FLAGS = """
     greater_is_better""".split()  # noqa: SIM905
 _DATA = "the training data"
 _MODEL = "the starting model"
+_TEACHER = "the teacher"
 _WEIGHTS = "the starting weights"  # The first release's runs have only the part above.
-_BEFORE_THEY_WERE_STORED = {"--task": "clm", "--lora_rank": 0, "--start_token": False}
+_BEFORE_THEY_WERE_STORED = {
+    _TEACHER: None,
+    "--task": "clm",
+    "--lora_rank": 0,
+    "--start_token": False,
+}
 _SAMPLED_BYTES = 2**20
 _SAMPLED_BLOCKS = 64
 
@@ -46,6 +52,7 @@ def identity(settings: Settings, corpus: Corpus) -> dict[str, Any]:
         "the JSON's optimizer": settings.json_adam if values["weight_decay"] else None,
         _MODEL: [_content(source) for source in sources if source],
         _DATA: corpus.fingerprint,
+        _TEACHER: _teacher_content(settings.teacher) if settings.teacher else None,
     }
     if model.base_model and Path(model.base_model).exists():
         parts[_WEIGHTS] = model_digest(Path(model.base_model))
@@ -87,6 +94,14 @@ def starting_digest(settings: Settings, kernels: KernelChoice) -> str:
         [values[name] for name in ("chat_template", "precision")],
         [settings.engine is None, kernels.fused_loss],  # each rounds 16 bits in its own way
     )
+
+
+def _teacher_content(teacher: ModelSettings) -> str:
+    """A Hub name as it is. An unfinished run's folder stands for its newest checkpoint."""
+    path = Path(str(teacher.base_model))
+    if not path.exists():
+        return str(teacher.base_model)
+    return model_digest(path if _model_files(path) else find_model(path).folder)
 
 
 def _versions(model: ModelSettings) -> list[str]:
@@ -139,6 +154,7 @@ def changes(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
         _DATA: "the training data, its held-out part or the tokenizer differs",
         _MODEL: "the starting model differs",
         _WEIGHTS: "the starting model differs",
+        _TEACHER: "the teacher differs",
     }
     changed = [
         descriptions.get(name, f"{name} was {show(stored[name])}, now {show(value)}")
