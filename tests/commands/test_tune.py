@@ -82,7 +82,7 @@ def test_a_trial_is_the_run_in_miniature_and_publishes_nothing(tmp_path):
     settings = resolve_settings([*words, "--lr_scheduler_kwargs", '{"num_decay_steps": 300}'])
     trial = trial_settings(trial_base(settings), 0.01, 50, 1000, tmp_path)
     wanted = {"push_to_hub": False, "time_budget": None, "load_best_model_at_end": False}
-    wanted |= {"warmup_steps": 5, "lr_scheduler_kwargs": {"num_decay_steps": 15}, "max_steps": 50}
+    wanted |= {"warmup_steps": 20, "lr_scheduler_kwargs": {"num_decay_steps": 15}, "max_steps": 50}
     wanted |= {"eval_strategy": "no", "learning_rate": 0.01, "seed": 8, "weight_decay": 0.5}
     assert {name: trial.by_flag()[name] for name in wanted} == wanted
 
@@ -154,7 +154,7 @@ def test_a_stopped_trial_goes_on_and_is_the_run_that_train_makes(words, tmp_path
     report = json.loads(launch.run(*command, ranks=ranks).ok().stdout)
     trial = report["trials"][3]
     flags = shlex.split(report["command"].partition(" train ")[2])
-    short = ("--max_steps", 15, "--warmup_steps", 3, "--learning_rate", trial["learning_rate"])
+    short = ("--max_steps", 15, "--warmup_steps", 6, "--learning_rate", trial["learning_rate"])
     trained = launch.run("train", *flags, *short, "--json", ranks=ranks).ok()
     assert json.loads(trained.stdout)["eval_loss"] == trial["eval_loss"]
 

@@ -13,6 +13,7 @@ from hfgpt2.settings.resolve import Settings, with_changes
 from hfgpt2.settings.run import duration_seconds
 
 _DOUBLINGS = range(-3, 4)
+_MOST_WARMUP = 0.4  # of a trial
 # What only the real run does, and what a trial sets for itself.
 _NOT_IN_TRIALS = """
     push_to_hub hub_strategy hub_model_id report_to time_budget resume_from_checkpoint test_file
@@ -92,10 +93,13 @@ def trial_base(settings: Settings) -> Settings:
 def trial_settings(
     base: Settings, rate: float, steps: int, run_steps: int, folder: Path
 ) -> Settings:
-    """The whole run in miniature: each part of its schedule keeps its share of the steps."""
+    """The whole run in miniature: its schedule keeps its shape, and as much warm-up as fits."""
     changes: dict[str, object] = {"learning_rate": rate, "max_steps": steps, "output_dir": folder}
-    if isinstance(warmup := base.trainer["warmup_steps"], int | float) and warmup >= 1:
-        changes["warmup_steps"] = max(1, round(warmup * steps / run_steps))
+    if isinstance(warmup := base.trainer["warmup_steps"], int | float) and warmup:
+        whole = warmup if warmup >= 1 else warmup * run_steps
+        # What a high rate needs is a number of steps of warm-up, and not a share of the run.
+        kept = max(min(whole, _MOST_WARMUP * steps), whole * steps / run_steps)
+        changes["warmup_steps"] = max(1, round(kept))
     if options := base.trainer.lr_scheduler_kwargs:
         changes["lr_scheduler_kwargs"] = options | {
             name: max(1, round(value * steps / run_steps))
