@@ -9,6 +9,8 @@ PEERS = {
     "trainer_compiled": "Trainer, tuned, with torch.compile",
     "trl": "trl SFTTrainer, tuned (chunked loss, fused AdamW)",
     "trl_compiled": "trl SFTTrainer, tuned, with torch.compile",
+    "nano": "nanoGPT's model and loop",
+    "nano_compiled": "nanoGPT's model and loop, with torch.compile",
 }
 # Flags on top of zero2.json.
 OURS = {

@@ -69,6 +69,11 @@ class Meter(TrainerCallback):
             for entry, mark in zip(self.log, self.marks[1:], strict=True):
                 entry["train_seconds"] = self.marks[0].elapsed_time(mark) / 1e3
 
+    def write(self, output: Path) -> None:
+        (output / "trainer_state.json").write_text(json.dumps({"log_history": self.log}))
+        results = {"startup_seconds": self.startup_seconds}
+        (output / "all_results.json").write_text(json.dumps(results))
+
 
 def load(case: dict, inputs: Path):
     """The stock model, and the token ids of every step."""
@@ -77,9 +82,13 @@ def load(case: dict, inputs: Path):
     # Its kernels from the Hub cannot be fetched offline.
     options = {"attn_implementation": "sdpa", "use_kernels": False}
     model = AutoModelForCausalLM.from_pretrained(inputs, **options, **rates)
+    return model, read_ids(case, inputs)
+
+
+def read_ids(case: dict, inputs: Path) -> np.ndarray:
     rows = (case["steps"] + 1) * case["batch"] * case["accumulation"]
     tokens = np.fromfile(inputs / "train.bin", np.uint16, rows * case["length"])
-    return model, np.resize(tokens, (rows, case["length"])).astype(np.int64)
+    return np.resize(tokens, (rows, case["length"])).astype(np.int64)
 
 
 def build_trainer(case: dict, inputs: Path, output: Path) -> Trainer:
@@ -132,8 +141,7 @@ def arguments() -> tuple[dict, Path, Path]:
 def train(trainer: Trainer, output: Path) -> None:
     trainer.add_callback(meter := Meter())
     trainer.train()
-    (output / "trainer_state.json").write_text(json.dumps({"log_history": meter.log}))
-    (output / "all_results.json").write_text(json.dumps({"startup_seconds": meter.startup_seconds}))
+    meter.write(output)
 
 
 if __name__ == "__main__":

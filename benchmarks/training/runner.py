@@ -47,6 +47,8 @@ def measure(
         return {"failure": "skipped: only for fp32 on a CPU"}
     if case.side.startswith("trl") and not find_spec("trl"):
         return {"failure": "skipped: trl is not installed"}
+    if case.side.startswith("nano") and case.shape.inner:
+        return {"failure": "skipped: it has only GPT-2's shape"}
     inputs = scratch / "-".join(map(str, astuple(case.shape)))
     if not inputs.exists():
         shape = json.dumps(asdict(case.shape))
@@ -100,6 +102,7 @@ def command(case: Case, inputs: Path, output: Path, launcher: bool = True) -> li
         rest = [ROOT / "run_clm.py", "--do_train", *words, *OURS[case.side]]
     else:
         script = "lever.py" if case.side in LEVERS else "peer.py"
+        script = "nano.py" if case.side.startswith("nano") else script
         rest = [HERE / script, json.dumps(asdict(case)), inputs, output]
     return [str(word) for word in start + rest]
 
