@@ -19,6 +19,7 @@ OURS = {
     "ours_off": ["--checkpointing", "off"],
     "ours_full": ["--checkpointing", "full"],
     "ours_fastest": ["--checkpointing", "off", "--torch_compile", "true"],
+    "ours_plain": ["--deepspeed", "none", "--checkpointing", "selective"],
     "ours_engine": ["--keep_deepspeed_engine", "true"],
 }
 # Inside the stock Trainer, with no DeepSpeed. lever.py turns them into kernels.
