@@ -100,6 +100,7 @@ NAMES = {
     "planning.fitting:with_flags": "planning.flags:with_flags",
     "data.order.blocks:Rows": "data.order.blocks:RowBlocks",
     "data.order.stream:Place": "data.order.stream:Bookmark",
+    "data.order:collate": "data.order.blocks:collate",
     "data.order:BatchPlan": "data.order.steps:BatchPlan",
     "data.order:Step": "data.order.steps:Step",
     "data.order:TrainData": "data.order.steps:TrainData",
