@@ -228,3 +228,10 @@ def test_ranks_tokenize_once_even_when_told_to_overwrite(
     assert len(chunks_mapped) == 2 * once
     with pytest.raises(UserError, match="hfgpt2 prepare"):
         load(tmp_path, tiny.tokenizer(), "-")
+
+
+def test_the_caches_record_has_only_the_counts_of_its_version(tmp_path, tokenizer, text_file):
+    load(tmp_path, tokenizer, text_file)
+    (record,) = (tmp_path / ".cache").rglob("tokens-*.json")
+    counts = json.loads(record.read_text())["tally"]
+    assert counts.keys() == {"documents", "skipped", "markers", "columns"}

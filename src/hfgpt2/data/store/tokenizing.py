@@ -139,7 +139,9 @@ def tokenize(
             tally = _write_tokens(path, sources, settings, encoder, more_follows)
             with path.open("rb") as file:
                 facts = {"bytes": path.stat().st_size, "digest": file_digest(file)}
-            write_json(record, facts | {"tally": vars(tally), "checked": True})
+            # Text has no shapes, and older releases that share this cache do not know the key.
+            found = {name: count for name, count in vars(tally).items() if name != "shapes"}
+            write_json(record, facts | {"tally": found, "checked": True})
         stored = json.loads(record.read_bytes())
     counts = stored["tally"]
     tally = Tally(counts.pop("documents"), **{name: Counter(c) for name, c in counts.items()})
