@@ -13,7 +13,7 @@ RECIPES = shipped("recipe")
 def test_runs_for_two_steps(name, tokenizer, text_file, tmp_path):
     recipe, model = yaml.safe_load(RECIPES[name].read_text()), tmp_path / "model"
     task, source = recipe.get("task", "clm"), "config_name"
-    if task in ("clm", "sft"):
+    if task in ("clm", "sft", "dpo"):
         is_neo = "neo" in str(recipe).lower()
         (tiny.gpt_neo if is_neo else tiny.gpt2)().save_pretrained(model)
         tokenizer.save_pretrained(model)
@@ -23,6 +23,9 @@ def test_runs_for_two_steps(name, tokenizer, text_file, tmp_path):
         text_file = tasks.write_tsv(tmp_path / "rows.tsv", tasks.rows(30))
     if task == "sft":
         text_file = answers.write(tmp_path / "rows.jsonl", answers.conversations(6))
+    if task == "dpo":
+        pairs = [{"prompt": f"{n} is", "chosen": " a number", "rejected": " not"} for n in range(6)]
+        text_file = answers.write(tmp_path / "pairs.jsonl", pairs)
     if "model_name_or_path" in recipe:
         source = "model_name_or_path"
 
@@ -30,6 +33,7 @@ def test_runs_for_two_steps(name, tokenizer, text_file, tmp_path):
     words = [
         *("train", "--recipe", name),
         *(() if is_tiny else (f"--{source}", model, "--tokenizer_name", model)),
+        *(("--teacher_name_or_path", model) if "teacher_name_or_path" in recipe else ()),
         *("--train_file", text_file, "--validation_file", text_file, "--max_eval_samples", 2),
         *("--block_size", 32, "--max_steps", 2, "--gradient_accumulation_steps", 2),
         *("--per_device_train_batch_size", 1, "--sample_tokens", 0),

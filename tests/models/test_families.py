@@ -131,6 +131,7 @@ def test_autocast_and_checkpointing(name, checkpointing):
 
 def kept_bytes(model, batch):
     """Of the tensors that are alive between the forward and the backward pass."""
+    gc.collect()  # or earlier garbage would count as freed
     with torch.profiler.profile(profile_memory=True) as profile:
         loss = model(**batch, use_cache=False).loss
         gc.collect()
