@@ -5,6 +5,7 @@ import tempfile
 # Set before the libraries read them at import.
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a spinning thread would take the other worker's core
 _datasets_cache = tempfile.TemporaryDirectory(prefix="hfgpt2-tests-")
 os.environ["HF_DATASETS_CACHE"] = _datasets_cache.name
 os.environ["HF_EVALUATE_CACHE"] = f"{_datasets_cache.name}/evaluate"
