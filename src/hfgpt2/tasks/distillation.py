@@ -22,7 +22,13 @@ from hfgpt2.kernels.loss import next_tokens
 from hfgpt2.models.configs import require_causal, usable_positions
 from hfgpt2.models.fast.apply import KernelChoice, apply_kernels, choose_kernels
 from hfgpt2.models.fast.check import check_against_stock
-from hfgpt2.models.fast.forward import BORDERS, TARGETS, final_hidden, target_positions
+from hfgpt2.models.fast.forward import (
+    BORDERS,
+    TARGETS,
+    final_hidden,
+    reads_without_waiting,
+    target_positions,
+)
 from hfgpt2.models.heads import Head, set_head
 from hfgpt2.models.serving import Served, find_served, load_served
 from hfgpt2.models.sources import is_replaced_by_run
@@ -126,8 +132,7 @@ class Teacher:
     def chunked_loss(self, student: Model, batch: MicroBatch) -> Tensor:
         """Summed. Both models must have the chunked loss."""
         targets = next_tokens(batch["labels"])
-        # A card is given the positions, since it would have to be waited for.
-        scored = target_positions(targets) if targets.is_cpu else batch.get(TARGETS)
+        scored = target_positions(targets) if reads_without_waiting(targets) else batch.get(TARGETS)
 
         def at_targets(values: Tensor) -> Tensor:
             flat = values.flatten(0, 1)
