@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, NoReturn
 from hfgpt2 import __version__, messages
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.parallel import launcher
-from hfgpt2.settings.sources.flags import suggestion
+from hfgpt2.settings.commands.usages import USAGES
+from hfgpt2.settings.sources.suggestions import suggestion
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -74,6 +75,7 @@ def _dispatch(words: list[str]) -> None:
     elif words[0] == "--version":
         print(__version__)
     elif words[0] in COMMANDS:
+        USAGES[words[0]]().screen(words[1:])
         _load(words[0]).main(words[1:])
     else:
         raise UserError(

@@ -37,6 +37,13 @@ def server(monkeypatch, tmp_path):
         yield server
 
 
+def test_the_model_may_be_named_by_the_usual_flag(tmp_path, model_dir):
+    export("--model_name_or_path", model_dir, "--output_dir", tmp_path / "out")
+    assert (tmp_path / "out" / "model.safetensors").exists()
+    with pytest.raises(UserError, match="named twice"):
+        export(model_dir, "--model_name_or_path", model_dir, "--output_dir", tmp_path / "other")
+
+
 def test_a_checkpoint_becomes_a_plain_folder_in_the_chosen_dtype(tmp_path):
     model = exported(saved.checkpoint(tmp_path, 3), tmp_path / "half", "--dtype", "bfloat16")
     assert_same(model, saved.model(3).bfloat16().named_parameters())

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from hfgpt2.commands.tune import main
 from hfgpt2.errors import RunError, UserError
-from hfgpt2.settings.commands.tune import TuneSettings, trial_base, trial_settings
+from hfgpt2.settings.commands.trials import trial_base, trial_settings
+from hfgpt2.settings.commands.tune import TuneSettings
 from hfgpt2.settings.resolve import resolve_settings
 from hfgpt2.storage.run_files import without_run_files
 from hfgpt2.training.tuning.rounds import Search, best_rate

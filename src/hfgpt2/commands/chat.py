@@ -17,38 +17,25 @@ from hfgpt2.inference.outputs import PlainText, Result
 from hfgpt2.inference.rounds import Rounds
 from hfgpt2.models.serving import find_served, serving_ranks
 from hfgpt2.parallel.tensor_slices import check_launch, check_splittable
+from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.generation import (
     ChatSettings,
     DecodingSettings,
     SamplingSettings,
     check_beams,
 )
-from hfgpt2.settings.commands.serving import MODEL_HELP, ServingSettings, read_serving
+from hfgpt2.settings.commands.serving import ServingSettings, read_serving
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import is_utf8
 from hfgpt2.settings.sources.flags import build_section
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTION = "Talk with a model. Its answers stream, and it sees the conversation so far."
-_MOST_USED = {
-    "model_name_or_path": MODEL_HELP,
-    "system_prompt": "",
-    **dict.fromkeys(["temperature", "top_p", "repetition_penalty", "seed", "quantize"], ""),
-}
-_SECTIONS = (ModelSettings, ChatSettings, SamplingSettings, DecodingSettings, ServingSettings)
 _KEYS = "/clear starts anew, a line that ends in \\ goes on, and /exit or Ctrl-D ends."
 
 
 def main(argv: list[str]) -> None:
-    given = read_serving(
-        argv,
-        "hfgpt2 chat",
-        _DESCRIPTION,
-        *_SECTIONS,
-        most_used=_MOST_USED,
-        without=("chat", "json", "per_device_eval_batch_size"),
-    )
+    given = read_serving(usages.chat(), argv)
     chatting, decoding, serving = (
         build_section(ChatSettings, given),
         build_section(DecodingSettings, given),

@@ -13,8 +13,9 @@ from hfgpt2.parallel.children import Outcome, run_on_every_rank
 from hfgpt2.parallel.ranks import Ranks, joined
 from hfgpt2.reports import comparison
 from hfgpt2.settings import hardware
+from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.setups import setup_flags
-from hfgpt2.settings.resolve import Settings, resolve_settings
+from hfgpt2.settings.resolve import Settings, resolve
 from hfgpt2.training.resume import output_folder
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _FAILURES = {
 
 
 def main(argv: list[str]) -> None:
-    settings = resolve_settings(argv, "hfgpt2 compare")
+    settings = resolve(usages.compare().read(argv))
     if not settings.run.deepspeed:
         logger.info("No --deepspeed was given, so the stock and optimized runs use no ZeRO.")
     folder = settings.output_dir

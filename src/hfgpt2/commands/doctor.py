@@ -7,15 +7,15 @@ from dataclasses import asdict
 from hfgpt2.diagnosis.examination import examine
 from hfgpt2.errors import RunError
 from hfgpt2.parallel.launcher import place
+from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.doctor import DoctorSettings
-from hfgpt2.settings.sources.flags import parse_sections
+from hfgpt2.settings.sources.flags import build_section
 
 _JSON_VERSION = 1
 
 
 def main(argv: list[str]) -> None:
-    description = "Check the installation, train for one step, and give the fix for each finding."
-    (settings,) = parse_sections(argv, "hfgpt2 doctor", description, DoctorSettings)
+    settings = build_section(DoctorSettings, usages.doctor().read(argv))
     if place().rank > 0:
         return  # Under a launcher, one process does it all.
     findings = []

@@ -28,40 +28,31 @@ from hfgpt2.models.tensor_slices import check_launch, check_splittable
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.reports.scores import ScoreReport
+from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.evaluation import AnswerSettings, EvaluationSettings, wants_answers
 from hfgpt2.settings.commands.generation import ChatSettings, DecodingSettings, SamplingSettings
-from hfgpt2.settings.commands.serving import MODEL_HELP, ServingSettings, parse_serving
+from hfgpt2.settings.commands.serving import ServingSettings, read_serving
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.model import ModelSettings
+from hfgpt2.settings.sources.flags import build_section
 from hfgpt2.storage.output_file import output_file
 from hfgpt2.training.memory import peak_memory_bytes
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTION = (
-    "Score a causal language model: loss, perplexity, bits per byte and accuracy. On rows of "
-    "prompts and answers, --metric also scores the answers that it writes."
-)
-_MOST_USED = {
-    "model_name_or_path": MODEL_HELP,
-    "validation_file": "text, tables or token files; globs, folders, or - for stdin",
-    "dataset_name": "a Hub data set or a local folder: its validation split is scored",
-    **dict.fromkeys(["stride", "per_document", "output_file", "last_word", "metric"], ""),
-    **dict.fromkeys(["num_beams", "max_new_tokens", "precision", "json"], ""),
-    "max_eval_samples": "score only the first so many blocks or rows",
-}
-_SECTIONS = (
-    *(EvaluationSettings, ServingSettings, ModelSettings, DataSettings, KernelSettings),
-    *(AnswerSettings, ChatSettings, SamplingSettings),
-)
-
 
 def main(argv: list[str]) -> None:
-    how, serving, named, data, speed, answering, chatting, sampling = parse_serving(
-        argv, "hfgpt2 eval", _DESCRIPTION, *_SECTIONS, most_used=_MOST_USED
-    )
+    given = read_serving(usages.evaluate(), argv)
+    how = build_section(EvaluationSettings, given)
+    serving = build_section(ServingSettings, given)
+    named = build_section(ModelSettings, given)
+    data = build_section(DataSettings, given)
+    speed = build_section(KernelSettings, given)
+    answering = build_section(AnswerSettings, given)
+    chatting = build_section(ChatSettings, given)
+    sampling = build_section(SamplingSettings, given)
     asks_for_answers = wants_answers(how, data, answering, chatting, sampling)
     served = find_served(named)
     require_causal(served.config, served.source)
@@ -77,9 +68,9 @@ def main(argv: list[str]) -> None:
             metrics = answers.metrics(answering.metric, trust_remote_code=named.trust_remote_code)
     else:
         scored = load_scored(how, data, named, served.tokenizer, served.config, files)
-    writes = how.output_file is not None and place().rank == 0
+    written_to = how.output_file if place().rank == 0 else None
     with (
-        output_file(how.output_file, files.paths) if writes else nullcontext() as file,
+        nullcontext() if written_to is None else output_file(written_to, files.paths) as file,
         serving_ranks(serving) as ranks,
     ):
         model = load_served(served, serving, ranks, AutoModelForCausalLM)

@@ -8,18 +8,23 @@ from typing import TYPE_CHECKING
 from hfgpt2.errors import UserError
 from hfgpt2.parallel.launcher import place
 from hfgpt2.publishing.destination import check_destination
+from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.export import ExportSettings
 from hfgpt2.settings.hub import HubSettings, HubTarget
 from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.sources.flags import parse_sections
+from hfgpt2.settings.sources.flags import build_section
 
 if TYPE_CHECKING:
     from hfgpt2.storage.stored import StoredModel
 
 
 def main(argv: list[str]) -> None:
-    description = "Turn a checkpoint into a plain model folder, or push it to the Hub."
-    settings, target = parse_sections(argv, "hfgpt2 export", description, ExportSettings, HubTarget)
+    given = usages.export().read(argv)
+    if model := given.get("model_name_or_path"):
+        if "checkpoint" in given:
+            raise UserError("--model_name_or_path: the model is named twice. Leave one out.")
+        given["checkpoint"] = model
+    settings, target = build_section(ExportSettings, given), build_section(HubTarget, given)
     if place().rank > 0:
         return  # Under a launcher, one process does it all.
     source = user_path(settings.checkpoint)

@@ -19,6 +19,7 @@ from hfgpt2.inference.rounds import Rounds, usual_round_size
 from hfgpt2.models.serving import Served, find_served, serving_ranks
 from hfgpt2.models.tensor_slices import check_launch, check_splittable
 from hfgpt2.parallel.launcher import place
+from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.generation import (
     ChatSettings,
     DecodingSettings,
@@ -26,34 +27,23 @@ from hfgpt2.settings.commands.generation import (
     SamplingSettings,
     check_beams,
 )
-from hfgpt2.settings.commands.serving import MODEL_HELP, ServingSettings, parse_serving
+from hfgpt2.settings.commands.serving import ServingSettings, read_serving
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
+from hfgpt2.settings.sources.flags import build_section
 from hfgpt2.storage.output_file import output_file
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTION = "Continue prompts, or turn input lines into output lines with a model such as T5."
-_MOST_USED = {
-    "model_name_or_path": MODEL_HELP,
-    **dict.fromkeys(["prompt", "prompt_file", "output_file", "num_return_sequences"], ""),
-    **dict.fromkeys(["max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty"], ""),
-    **dict.fromkeys(["chat", "num_beams", "stop_strings", "seed", "quantize", "json"], ""),
-}
-_SECTIONS = (
-    ModelSettings,
-    PromptSettings,
-    ChatSettings,
-    SamplingSettings,
-    DecodingSettings,
-    ServingSettings,
-)
-
 
 def main(argv: list[str]) -> None:
-    model, texts, chatting, sampling, decoding, serving = parse_serving(
-        argv, "hfgpt2 generate", _DESCRIPTION, *_SECTIONS, most_used=_MOST_USED
-    )
+    given = read_serving(usages.generate(), argv)
+    model = build_section(ModelSettings, given)
+    texts = build_section(PromptSettings, given)
+    chatting = build_section(ChatSettings, given)
+    sampling = build_section(SamplingSettings, given)
+    decoding = build_section(DecodingSettings, given)
+    serving = build_section(ServingSettings, given)
     if serving.json and texts.output_format and not texts.output_file:
         raise UserError("--json and --output_format: both would print. Add --output_file.")
     if texts.form == "fasta" and chatting.is_asked:

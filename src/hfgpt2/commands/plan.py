@@ -16,10 +16,11 @@ from hfgpt2.planning.inputs import planned_config, planned_setup, planned_steps
 from hfgpt2.planning.report import Report, rough_note
 from hfgpt2.planning.setup import Setup
 from hfgpt2.settings import hardware
+from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.plan import PlanSettings
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.resolve import Settings, resolve
-from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags
+from hfgpt2.settings.sources.flags import build_section, flags_of
 from hfgpt2.settings.sources.recipe import read_recipe
 from hfgpt2.settings.sources.spellings import ALIASES
 from hfgpt2.settings.train_flags import train_flags
@@ -29,17 +30,6 @@ from hfgpt2.tasks.choosing import with_chosen_task
 
 logger = logging.getLogger(__name__)
 
-_PROG = "hfgpt2 plan"
-_DESCRIPTION = (
-    "Estimate the memory and time of a run, and recommend the fastest settings that fit. It takes "
-    "the flags of `hfgpt2 train`, and reads only the model's config."
-)
-_MOST_USED = {
-    **dict.fromkeys(["model_name_or_path", "config_name", "recipe", "deepspeed", "precision"], ""),
-    "per_device_train_batch_size": "blocks in a micro-batch",
-    "gradient_accumulation_steps": "micro-batches in a step",
-    **dict.fromkeys(["block_size", "pipeline_stages", "json"], ""),
-}
 # With no data named, train would run its small sample, which nobody needs a plan for.
 _SOME_DATA = {"train_file": "DATA"}
 
@@ -51,10 +41,10 @@ def main(argv: list[str]) -> None:
 
 
 def make_report(argv: list[str]) -> tuple[Report, bool]:
+    if len(argv) == 1 and (path := user_path(argv[0])).exists() and not path.is_dir():
+        argv = ["--recipe", *argv]  # whatever its ending
+    given, own = usages.plan().read(argv), flags_of(PlanSettings)
     argv = flags.with_flags(argv, [])
-    own = flags_of(PlanSettings)
-    most_used = dict.fromkeys(own, "") | _MOST_USED
-    given = read_flags(argv, own | train_flags(), _PROG, _DESCRIPTION, most_used)
     early = _with_recipe(given)
     if not early.keys() & {"train_file", "validation_file", "dataset_name"}:
         argv, given = [*argv, *flags.words_of(_SOME_DATA)], given | _SOME_DATA

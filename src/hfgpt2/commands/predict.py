@@ -20,10 +20,12 @@ from hfgpt2.models.heads import labels_of, model_class
 from hfgpt2.models.serving import Served, find_served, load_served, serving_ranks
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
+from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.predict import PredictSettings
-from hfgpt2.settings.commands.serving import ServingSettings, parse_serving
+from hfgpt2.settings.commands.serving import ServingSettings, read_serving
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.model import ModelSettings
+from hfgpt2.settings.sources.flags import build_section
 from hfgpt2.storage.output_file import output_file
 from hfgpt2.tasks.classification.examples import (
     LabelledRows,
@@ -37,16 +39,12 @@ from hfgpt2.tasks.classification.records import Columns, read_records
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTION = (
-    "Classify each row of --test_file with the model in --model_name_or_path, and write the "
-    "labels to --output_file."
-)
-
 
 def main(argv: list[str]) -> None:
-    settings, model_settings, serving = parse_serving(
-        argv, "hfgpt2 predict", _DESCRIPTION, PredictSettings, ModelSettings, ServingSettings
-    )
+    given = read_serving(usages.predict(), argv)
+    settings = build_section(PredictSettings, given)
+    model_settings = build_section(ModelSettings, given)
+    serving = build_section(ServingSettings, given)
     if not model_settings.model_name_or_path:
         raise UserError("--model_name_or_path: it is missing. Name a trained classifier.")
     cache, is_first = DataCache.at(model_settings.cache_dir), place().rank == 0

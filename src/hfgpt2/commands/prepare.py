@@ -3,37 +3,25 @@
 import json
 import logging
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hfgpt2.errors import UserError
+from hfgpt2.settings.commands import usages
+from hfgpt2.settings.commands.prepare import OutputSettings
 from hfgpt2.settings.data import DataSettings
-from hfgpt2.settings.fields import flag
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags
+from hfgpt2.settings.sources.flags import build_section
 from hfgpt2.settings.task import TaskSettings, implied_task, refuse_other_tasks_flags
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTION = "Tokenize once, into train.bin and val.bin. nanoGPT reads those of plain text too."
 _FOR_TRAINING = ("packing", "start_token", "max_train_samples", "max_eval_samples")
 
 
-@dataclass(frozen=True)
-class OutputSettings:
-    """Output"""
-
-    output_dir: str | None = flag(None, "the folder for the token files")
-    overwrite_output_dir: bool = flag(False, "replace token files of other data")
-    json: bool = flag(False, "print the counts as JSON")
-
-
 def main(argv: list[str]) -> None:
-    sections = (OutputSettings, DataSettings, ModelSettings, TaskSettings)
-    flags = {name: each for section in sections for name, each in flags_of(section).items()}
-    given = read_flags(argv, flags, "hfgpt2 prepare", _DESCRIPTION)
+    given = usages.prepare().read(argv)
     output, data = build_section(OutputSettings, given), build_section(DataSettings, given)
     model = build_section(ModelSettings, given)
     if not output.output_dir:

@@ -4,18 +4,18 @@ from pathlib import Path
 
 from hfgpt2.parallel.launcher import place
 from hfgpt2.publishing.destination import check_destination
+from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.shrink import ShrinkSettings
 from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.sources.flags import parse_sections
+from hfgpt2.settings.sources.flags import build_section
 
 
 def main(argv: list[str]) -> None:
-    description = "Make a smaller model, with the same tokenizer, from some of a model's layers."
-    (settings,) = parse_sections(argv, "hfgpt2 shrink", description, ShrinkSettings)
+    settings = build_section(ShrinkSettings, usages.shrink().read(argv))
     if place().rank > 0:
         return  # Under a launcher, one process does it all.
     output = user_path(settings.output_dir)
-    source = Path(settings.source.base_model)
+    source = Path(str(settings.source.base_model))
     check_destination(output, source, overwrite=settings.overwrite_output_dir)
 
     from hfgpt2.publishing.shrink import shrink_model

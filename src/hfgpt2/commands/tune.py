@@ -10,10 +10,10 @@ from hfgpt2.parallel.launcher import place
 from hfgpt2.planning import flags
 from hfgpt2.planning.cluster import this_cluster
 from hfgpt2.reports.charts import plot_rates
+from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.tune import TuneSettings
 from hfgpt2.settings.resolve import Settings, resolve
-from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags
-from hfgpt2.settings.train_flags import train_flags
+from hfgpt2.settings.sources.flags import build_section, flags_of
 from hfgpt2.tasks.choosing import with_chosen_task
 from hfgpt2.training.tuning.rounds import TIMING, Trial, best_rate
 from hfgpt2.training.tuning.trials import VERSION, searched
@@ -21,21 +21,10 @@ from hfgpt2.training.tuning.trials import VERSION, searched
 logger = logging.getLogger(__name__)
 
 CHART = "tune.png"
-_DESCRIPTION = (
-    "Find the learning rate of a run by short trials, and print the command to run. It takes the "
-    "flags of `hfgpt2 train`. After a crash, run the same command again."
-)
-_MOST_USED = {
-    **dict.fromkeys(["model_name_or_path", "model_type", "train_file", "recipe", "json"], ""),
-    "learning_rate": "the middle one of the rates to try",
-    "max_steps": "the length of the real run, or else --num_train_epochs or --time_budget",
-}
 
 
 def main(argv: list[str]) -> None:
-    argv, own = flags.with_flags(argv, []), flags_of(TuneSettings)
-    most_used = dict.fromkeys(own, "") | _MOST_USED
-    given = read_flags(argv, own | train_flags(), "hfgpt2 tune", _DESCRIPTION, most_used)
+    given, own = usages.tune().read(argv), flags_of(TuneSettings)
     options = build_section(TuneSettings, given)
     settings = with_chosen_task(resolve({k: v for k, v in given.items() if k not in own}))
     choose_allocator(settings)

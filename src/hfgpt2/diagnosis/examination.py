@@ -12,7 +12,7 @@ from hfgpt2.diagnosis.child import Broke, Child, Hung
 from hfgpt2.diagnosis.findings import Finding, Status
 from hfgpt2.errors import UserError
 from hfgpt2.settings.commands.doctor import DoctorSettings
-from hfgpt2.settings.sources.flags import suggestion
+from hfgpt2.settings.sources.suggestions import suggestion
 
 _HUB_SECONDS = 20
 _BUILD_SECONDS = 1800

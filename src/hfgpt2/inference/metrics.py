@@ -11,7 +11,7 @@ import numpy as np
 
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.sources.flags import suggestion
+from hfgpt2.settings.sources.suggestions import suggestion
 
 if TYPE_CHECKING:
     from evaluate import EvaluationModule

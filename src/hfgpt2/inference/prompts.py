@@ -41,11 +41,6 @@ def read_prompts(
             settings.prompt.encode()
         except UnicodeError:
             raise UserError("--prompt: it is not UTF-8 text. Use --prompt_file.") from None
-        if "\\n" in settings.prompt:
-            logger.warning(
-                "--prompt: its \\n is kept as a backslash and an n. For a line break, write "
-                "$'one\\ntwo' in bash, or use a --prompt_file in JSON Lines."
-            )
         return [settings.prompt]
     if rows := _rows(settings, cache_dir):
         return rows

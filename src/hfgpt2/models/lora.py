@@ -27,7 +27,7 @@ from hfgpt2.models.weights.fitting import fitted
 from hfgpt2.models.weights.loading import empty_model, fill, model_weights, weights_for
 from hfgpt2.settings.lora import LoraSettings
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.sources.flags import suggestion
+from hfgpt2.settings.sources.suggestions import suggestion
 
 log = logging.getLogger(__name__)
 

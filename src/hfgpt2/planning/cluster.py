@@ -13,7 +13,7 @@ import torch
 from hfgpt2.errors import UserError
 from hfgpt2.planning.cards import CARDS, CORE, GIB, Card, find_card, plain_name
 from hfgpt2.settings import hardware
-from hfgpt2.settings.sources.flags import suggestion
+from hfgpt2.settings.sources.suggestions import suggestion
 
 _CARDS_PER_NODE = 8
 _MOST_DEVICES = 2**16

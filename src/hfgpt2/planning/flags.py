@@ -13,6 +13,7 @@ from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.shipped import read_named_file
 from hfgpt2.settings.sources.precedence import SECRETS
 from hfgpt2.settings.sources.spellings import ALIASES
+from hfgpt2.settings.train_flags import name_first_word
 
 _SPELLINGS = ALIASES | {
     "gradient_checkpointing": "checkpointing",
@@ -85,11 +86,9 @@ def _sharding_flags(settings: Settings, chosen: Setup) -> dict[str, object]:
 def with_flags(argv: list[str], added: list[str], dropped: Collection[str] = ()) -> list[str]:
     """The command line with these flags in place of any spelling of them: two spellings that
     disagree would be refused."""
-    if len(argv) == 1 and not argv[0].startswith("-"):
-        argv = ["--recipe", *argv]
     unwanted = {*dropped, *(word.removeprefix("--") for word in added[::2])}
     kept, keeping = [], True
-    for word in argv:
+    for word in name_first_word(argv):
         if word.startswith("--"):
             name = word[2:].partition("=")[0].replace("-", "_")
             names = (name, name.removeprefix("no_"))

@@ -4,7 +4,8 @@ from dataclasses import field
 from typing import Any
 
 
-def flag(default: Any, help: str, *, positional: bool = False) -> Any:
+def flag(default: Any, help: str, *, positional: bool = False, verbatim: bool = False) -> Any:
     """Declare a flag. Its annotation gives the type: a `Literal` lists the choices, and a
-    `tuple[str, ...]` takes several values."""
-    return field(default=default, metadata={"help": help, "positional": positional})
+    `tuple[str, ...]` takes several values. `verbatim` marks text that goes to the model."""
+    metadata = {"help": help, "positional": positional, "verbatim": verbatim}
+    return field(default=default, metadata=metadata)

@@ -45,7 +45,9 @@ class ModelSettings:
     config_overrides: str | None = flag(None, "config values, such as n_layer=6,attn_pdrop=0")
     config_name: str | None = flag(None, "a config; with no model named, train from scratch")
     tokenizer_name: str | None = flag(None, "a tokenizer other than the model's")
-    add_tokens: tuple[str, ...] = flag((), "new tokens; the embeddings grow to hold them")
+    add_tokens: tuple[str, ...] = flag(
+        (), "new tokens; the embeddings grow to hold them", verbatim=True
+    )
     max_positions: int | None = flag(None, "extend the model to this many positions")
     cache_dir: str | None = flag(None, "where downloads are kept")
     use_fast_tokenizer: bool = flag(True, "no effect: Transformers has only fast tokenizers now")

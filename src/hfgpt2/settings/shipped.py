@@ -5,7 +5,7 @@ from pathlib import Path
 from hfgpt2.errors import UserError
 from hfgpt2.settings.limits import MOST_SETTINGS_BYTES
 from hfgpt2.settings.paths import user_path
-from hfgpt2.settings.sources.flags import suggestion
+from hfgpt2.settings.sources.suggestions import suggestion
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folders inside the package; a checkout has them at its top.

@@ -6,9 +6,6 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-import torch
-from transformers import TrainingArguments
-
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.hub import HubSettings
@@ -16,30 +13,20 @@ from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.lora import LoraSettings
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.optimizers import OWN_OPTIMIZERS
+from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.run import RunSettings, SaveSettings
+from hfgpt2.settings.shipped import shipped
 from hfgpt2.settings.sources import spellings
-from hfgpt2.settings.sources.flags import Flag, flags_of, read_flags, typed_values
+from hfgpt2.settings.sources.command_line import Usage, all_flags, model_first
+from hfgpt2.settings.sources.flags import Flag, flags_of, typed_values
 from hfgpt2.settings.task import TaskSettings
+from hfgpt2.settings.trainer_help import outlined_trainer_flags
 
 _DESCRIPTION = "Fine-tune or pre-train a model. After a crash, run the same command again."
-# With a plainer text where the flag's own is Trainer's.
-_MOST_USED = {
-    "model_name_or_path": "",
-    "train_file": "",
-    "dataset_name": "",
-    "output_dir": "",
-    "deepspeed": "",
-    "recipe": "",
-    "auto_fit": "",
-    "per_device_train_batch_size": "blocks in a micro-batch; lower it if memory runs out",
-    "gradient_accumulation_steps": "micro-batches in a step",
-    "block_size": "",
-    "learning_rate": "at the schedule's peak",
-    "num_train_epochs": "passes over the data",
-    "time_budget": "",
-    "task": "",
-    "push_to_hub": "",
-}
+_MOST_USED = """
+    model_name_or_path train_file validation_file dataset_name output_dir deepspeed recipe auto_fit
+    per_device_train_batch_size gradient_accumulation_steps block_size learning_rate
+    num_train_epochs max_steps time_budget eval_steps lora_rank task push_to_hub"""
 _SECTIONS = (
     *(RunSettings, ModelSettings, DataSettings, KernelSettings, SaveSettings, HubSettings),
     *(TaskSettings, LoraSettings),
@@ -49,16 +36,30 @@ TRAINER_HEADING = "Trainer"
 
 @cache
 def train_flags() -> dict[str, Flag]:
-    flags = {name: flag for section in _SECTIONS for name, flag in flags_of(section).items()}
-    for name, flag in flags_of(TrainingArguments, TRAINER_HEADING).items():
+    """With the types and defaults of the installed TrainingArguments."""
+    from transformers import TrainingArguments
+
+    return _beside_ours(flags_of(TrainingArguments, TRAINER_HEADING))
+
+
+@cache
+def _outlined_flags() -> dict[str, Flag]:
+    """The same names, for help and suggestions, without loading PyTorch."""
+    return _beside_ours(trainers) if (trainers := outlined_trainer_flags()) else train_flags()
+
+
+def _beside_ours(trainers: Mapping[str, Flag]) -> dict[str, Flag]:
+    flags = all_flags(*_SECTIONS)
+    for name, flag in trainers.items():
         flags.setdefault(name, flag)
     changes: dict[str, dict[str, Any]] = {
         "deepspeed": {"bare": ""},
         "resume_from_checkpoint": {"bare": "true"},
         "include_num_input_tokens_seen": {"bare": "all"},
         "debug": {"many": False},
-        "optim": {"choices": (*flags["optim"].choices, *OWN_OPTIMIZERS)},
     }
+    if optimizers := flags["optim"].choices:
+        changes["optim"] = {"choices": (*optimizers, *OWN_OPTIMIZERS)}
     for name, change in changes.items():
         flags[name] = dataclasses.replace(flags[name], **change)
     for alias, name in spellings.ALIASES.items():
@@ -68,20 +69,51 @@ def train_flags() -> dict[str, Flag]:
     return flags | spellings.TRANSLATED
 
 
+def train_usage(
+    prog: str = "hfgpt2 train",
+    description: str = _DESCRIPTION,
+    extra: type | None = None,
+    most_used: Mapping[str, str] | None = None,
+) -> Usage:
+    """Of `train`, or of a command that takes its flags and those of the section `extra`."""
+    own = flags_of(extra) if extra else {}
+    first = {**dict.fromkeys(own, ""), **(most_used or dict.fromkeys(_MOST_USED.split(), ""))}
+    return Usage(prog, description, own | _outlined_flags(), first, name_first_word, train_flags)
+
+
+def name_first_word(argv: list[str]) -> list[str]:
+    """A first word that is no flag names a recipe or the model."""
+    if not argv or argv[0].startswith("-"):
+        return argv
+    word, path = argv[0], user_path(argv[0])
+    if word.lower().endswith((".json", ".yaml", ".yml")):
+        return ["--recipe", *argv]  # the Transformers script takes a lone file of arguments
+    if word not in shipped("recipe") and path.is_file():
+        raise UserError(
+            f"{word}: a first word without a flag names the model or a YAML recipe, and this is "
+            "another file. Put --train_file before it if it is the data, or else --recipe."
+        )
+    if word in shipped("recipe") and argv[1:] and (path / "config.json").exists():
+        raise UserError(
+            f"{word}: this is both a model's folder and a shipped recipe. Put "
+            "--model_name_or_path or --recipe before it."
+        )
+    return ["--recipe", *argv] if word in shipped("recipe") else model_first(argv)
+
+
 def parse_command_line(
     argv: list[str], prog: str = "hfgpt2 train", extra: type | None = None
 ) -> dict[str, object]:
     """The flags that were given, by name. `extra` is a section of more flags to let pass."""
     own = flags_of(extra) if extra else {}
-    most_used = dict.fromkeys(own, "") | _MOST_USED
-    if len(argv) == 1 and argv[0].lower().endswith((".json", ".yaml", ".yml")):
-        argv = ["--recipe", *argv]  # the Transformers script takes a lone file of arguments
-    given = read_flags(argv, own | train_flags(), prog, _DESCRIPTION, most_used)
+    given = train_usage(prog, extra=extra).read(argv)
     return {name: value for name, value in given.items() if name not in own}
 
 
 def typed_flags(given: Mapping[str, object]) -> dict[str, Any]:
     """As in Transformers, a ZeRO JSON may also be a dict, and a dtype PyTorch's own."""
+    import torch
+
     values = dict(given)
     for name, value in given.items():
         if isinstance(value, torch.dtype):
@@ -93,4 +125,4 @@ def typed_flags(given: Mapping[str, object]) -> dict[str, Any]:
                 raise UserError(f"--{name}: this is no JSON: {error}. Correct it.") from None
         elif name == "deepspeed" and isinstance(value, bool):
             raise UserError(f"--deepspeed: {value} names no ZeRO JSON. Give zero2, none or a path.")
-    return typed_values(values, train_flags())
+    return typed_values(values, train_flags(), ("train_data", "validation_data"))

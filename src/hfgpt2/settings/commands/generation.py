@@ -25,7 +25,9 @@ def _require_at_least(section: object, least: int, *names: str) -> None:
 class PromptSettings:
     """Prompts and output"""
 
-    prompt: str | None = flag(None, "the text to continue; by default, each line of the input")
+    prompt: str | None = flag(
+        None, "the text to continue; by default, each line of the input", verbatim=True
+    )
     prompt_file: str | None = flag(None, "a text file with one prompt a line, or a table or JSON")
     encoding: str = flag("utf-8", "the encoding of that file, or of standard input")
     num_return_sequences: int = flag(1, "how many texts to write for each prompt")
@@ -64,7 +66,9 @@ class ChatSettings:
     chat: bool | None = flag(
         None, "ask through the chat template; by default, only instructions and conversations"
     )
-    system_prompt: str | None = flag(None, "a first turn that tells the model how to answer")
+    system_prompt: str | None = flag(
+        None, "a first turn that tells the model how to answer", verbatim=True
+    )
     chat_template: str | None = flag(
         None, "plain, chatml, alpaca or a Jinja file; by default, the model's own"
     )

@@ -14,7 +14,7 @@ class PredictSettings:
     """Predictions"""
 
     test_file: tuple[str, ...] = flag((), "rows to classify: TSV, CSV, JSONL, or a text a line")
-    output_file: str | None = flag(None, "the TSV to write, with a label for each row")
+    output_file: str = flag("", "the TSV to write, with a label for each row")
     output_prob: bool = flag(False, "add a column prob, with the probability of each label")
     text_column: str | None = flag(None, "the column with the text; by default, text or text_a")
     text_pair_column: str | None = flag(None, PAIR_HELP)

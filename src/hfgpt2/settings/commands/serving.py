@@ -10,13 +10,16 @@ from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.fields import flag
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.model import ModelSettings
-from hfgpt2.settings.sources.flags import build_section, flags_of, read_flags, typed_values
+from hfgpt2.settings.sources.command_line import Usage, all_flags, model_first
+from hfgpt2.settings.sources.flags import build_section, flags_of, typed_values
 from hfgpt2.settings.sources.spellings import GENERATION_FLAGS, PRECISIONS, translate_generation
 
-MODEL_HELP = (
-    "a Hub name, output folder, checkpoint or adapter, which may also be the first word; by "
-    "default, gpt2"
-)
+_HELP = {
+    "model_name_or_path": "a Hub name, run's folder, checkpoint or adapter; by default, gpt2",
+    "model_type": "the architecture, if the model's config does not name it",
+    "config_name": "a config to use in place of the model's",
+    "dtype": "another way to give --precision",
+}
 _FOR_TRAINING: dict[type, tuple[str, ...]] = {
     ModelSettings: ("config_overrides", "add_tokens", "max_positions"),
     DataSettings: ("max_train_samples", "train_tokenizer"),
@@ -40,48 +43,43 @@ class ServingSettings:
             raise UserError(f"--mp_size: {self.mp_size} is too small. Give at least 1.")
 
 
-def parse_serving(
-    argv: list[str],
-    prog: str,
-    description: str,
-    *sections: type,
-    most_used: Mapping[str, str] | None = None,
-) -> list[Any]:
-    """As `parse_sections`, without the flags that only make or train a model."""
-    given = read_serving(argv, prog, description, *sections, most_used=most_used)
-    return [build_section(section, given) for section in sections]
-
-
-def read_serving(
-    argv: list[str],
+def serving_usage(
     prog: str,
     description: str,
     *sections: type,
     most_used: Mapping[str, str] | None = None,
     without: Collection[str] = (),
-) -> dict[str, Any]:
-    """The flags that were given. A first word that is no flag names the model."""
-    if argv and not argv[0].startswith("-"):
-        argv = [f"--model_name_or_path={argv[0]}", *argv[1:]]
+) -> Usage:
+    """Without the flags that only make or train a model."""
     flags = {
         name: declared
         for section in sections
         for name, declared in flags_of(section).items()
         if name not in _FOR_TRAINING.get(section, ()) and name not in without
     }
-    if "model_type" in flags:
-        help_ = "the architecture, if the model's config does not name it"
-        flags["model_type"] = replace(flags["model_type"], help=help_)
+    for name in flags.keys() & _HELP:
+        flags[name] = replace(flags[name], help=_HELP[name])
     if SamplingSettings in sections:
         flags |= GENERATION_FLAGS
-    given = translate_generation(read_flags(argv, flags, prog, description, most_used))
+    return Usage(prog, description, flags, most_used or {}, model_first)
+
+
+def read_serving(usage: Usage, argv: list[str]) -> dict[str, Any]:
+    """The flags that were given, under our names."""
+    given = translate_generation(usage.read(argv))
     if precision := PRECISIONS.get(str(given.pop("dtype", ""))):
         given.setdefault("precision", precision)
     return given
 
 
+def parse_serving(argv: list[str], prog: str, description: str, *sections: type) -> list[Any]:
+    """One instance of each section."""
+    given = read_serving(serving_usage(prog, description, *sections), argv)
+    return [build_section(section, given) for section in sections]
+
+
 def from_keywords(given: Mapping[str, object], keywords: type, *sections: type) -> list[Any]:
     """The same from Python, where the TypedDict `keywords` names the flags that may be given."""
-    declared = {name: each for section in sections for name, each in flags_of(section).items()}
+    declared = all_flags(*sections)
     values = typed_values(given, {name: declared[name] for name in get_type_hints(keywords)})
     return [build_section(section, values) for section in sections]

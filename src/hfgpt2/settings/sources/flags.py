@@ -1,31 +1,25 @@
-"""Read flags from the command line, and turn their text into typed values."""
+"""What a flag is, and how its text becomes a typed value."""
 
-import argparse
 import dataclasses
-import difflib
 import enum
 import json
-import logging
 import math
 import numbers
 import os
-import sys
-import textwrap
+import re
 import types
 import typing
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from hfgpt2.errors import UserError
 from hfgpt2.settings.limits import check_nesting, too_deep
-from hfgpt2.settings.sources.precedence import SECRETS, show
+from hfgpt2.settings.sources.precedence import SECRETS
+from hfgpt2.settings.sources.suggestions import flag_suggestion, suggestion
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
-
-logger = logging.getLogger(__name__)
 
 Section = TypeVar("Section", bound="DataclassInstance")
 
@@ -52,6 +46,7 @@ class Flag:
     many: bool = False
     positional: bool = False
     bare: str | None = None  # what the flag means with no value after it
+    verbatim: bool = False  # text for the model, in which a backslash is no escape
 
     def convert(self, value: Any, source: str | None = None) -> Any:
         """The typed value of what a command line, a recipe or a JSON holds."""
@@ -60,6 +55,12 @@ class Flag:
             items = value if isinstance(value, list | tuple) else [value]
             return tuple(self._convert_one(item, where) for item in items)
         return self._convert_one(value, where)
+
+    def has_kept_escape(self, value: object) -> bool:
+        texts = value if isinstance(value, tuple) else [value]
+        return self.verbatim and any(
+            re.search(r"\\[nt]", text) and not re.search("[\n\t]", text) for text in map(str, texts)
+        )
 
     def _convert_one(self, value: Any, where: str) -> Any:
         if self.choices:
@@ -99,12 +100,16 @@ def _typed(kind: type, value: Any) -> Any:
     return kind(number)
 
 
-def typed_values(given: Mapping[str, object], flags: Mapping[str, Flag]) -> dict[str, Any]:
-    """From flag names and Python values, or their text. None leaves a flag unset."""
+def typed_values(
+    given: Mapping[str, object], flags: Mapping[str, Flag], keywords: Iterable[str] = ()
+) -> dict[str, Any]:
+    """From flag names and Python values, or their text. None leaves a flag unset. `keywords` are
+    the caller's other arguments, which a mistyped name may have meant."""
     values = {}
     for name, value in given.items():
         if name not in flags:
-            raise UserError(f"unknown flag --{name}.{suggestion(name.lower(), flags, '--')}")
+            hint = flag_suggestion(name, [*flag_names(flags), *keywords])
+            raise UserError(f"unknown flag --{name}.{hint}")
         flag = flags[name]
         if value is None or (name in SECRETS and value is True):  # True asks for the user's login
             continue
@@ -131,11 +136,9 @@ def _plain(flag: Flag, value: object) -> object:
     return value
 
 
-def suggestion(word: str, known: Iterable[str], prefix: str = "", cutoff: float = 0.6) -> str:
-    names = list(known)
-    close = [name for name in names if len(word) > 3 and name.startswith(word)]
-    close = difflib.get_close_matches(word, close or names, n=1, cutoff=0 if close else cutoff)
-    return f" Did you mean {prefix}{close[0]}?" if close else ""
+def flag_names(flags: Mapping[str, Flag]) -> list[str]:
+    """Those to suggest: no old spelling, and none that has no effect."""
+    return [name for name, flag in flags.items() if flag.help is not None and not flag.positional]
 
 
 def flags_of(section: type, heading: str | None = None) -> dict[str, Flag]:
@@ -148,6 +151,7 @@ def flags_of(section: type, heading: str | None = None) -> dict[str, Flag]:
             help=field.metadata.get("help", ""),
             heading=heading or (section.__doc__ or "").strip().partition("\n")[0],
             positional=field.metadata.get("positional", False),
+            verbatim=field.metadata.get("verbatim", False),
             **_shape(hints[field.name], field.metadata.get("choices", ())),
         )
         for field in dataclasses.fields(section)
@@ -172,137 +176,6 @@ def _shape(hint: Any, choices: Iterable[str]) -> dict[str, Any]:
     return {"kind": kind, "choices": tuple(choices), "bare": "true" if kind is bool else None}
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
-
-
-class _KeepAll(argparse.Action):
-    """Each value that a flag was given, in order."""
-
-    def __call__(
-        self, parser: object, namespace: argparse.Namespace, values: object, flag: object = None
-    ) -> None:
-        if values is not argparse.SUPPRESS:
-            vars(namespace).setdefault(self.dest, []).append(values)
-
-
-def _last(flag: Flag, given: Sequence[object]) -> object:
-    value = flag.convert(given[-1])
-    for earlier in given[:-1]:
-        with suppress(UserError):  # a script's default need not be valid once it is overridden
-            earlier = flag.convert(earlier)
-        if earlier != value:
-            is_secret = flag.name in SECRETS or flag.name.endswith("_token")
-            values = "the last wins" if is_secret else f"{show(value)} wins over {show(earlier)}"
-            fix = " To use both, put them after one flag." if flag.many else ""
-            logger.warning("--%s is given twice: %s.%s", flag.name, values, fix)
-    return value
-
-
-def read_flags(
-    argv: list[str],
-    flags: Mapping[str, Flag],
-    prog: str,
-    description: str,
-    most_used: Mapping[str, str] | None = None,
-) -> dict[str, Any]:
-    """The typed values of the flags that were given, and of no others. Given the most used flags
-    and their help, `--help` explains those alone, and `--help all` every one."""
-    if most_used and {"-h", "--help"} & set(argv) and argv[-1] != "all":
-        print(_short_help(flags, most_used, prog, description))
-        sys.exit(0)
-    given, unknown = _parser(flags, prog, description).parse_known_args(
-        [_usual_spelling(word, flags) for word in argv]
-    )
-    # Values are never echoed: one may be a token.
-    for word in unknown:
-        if word.startswith("-"):
-            name = word.partition("=")[0]
-            hint = suggestion(name.lstrip("-").replace("-", "_").lower(), flags, "--")
-            raise UserError(f"unknown flag {name}.{hint} See `{prog} --help`.")
-    if unknown:
-        raise UserError(
-            f"word {argv.index(unknown[0]) + 1} of the command line belongs to no flag. "
-            "Put quotes round a value with spaces."
-        )
-    return {name: _last(flags[name], values) for name, values in vars(given).items()}
-
-
-def _usual_spelling(word: str, flags: Mapping[str, Flag]) -> str:
-    name, equals, value = word.removeprefix("--").partition("=")
-    name = name.replace("-", "_")
-    if not word.startswith("--"):
-        return word
-    if name in flags:
-        return f"--{name}{equals}{value}"
-    negated = flags.get(name.removeprefix("no_"))
-    return f"--{negated.name}=false" if negated and negated.kind is bool and not equals else word
-
-
-def _parser(flags: Mapping[str, Flag], prog: str, description: str) -> _Parser:
-    positionals = "".join(f" {name.upper()}" for name, flag in flags.items() if flag.positional)
-    parser = _Parser(
-        prog,
-        usage=f"{prog}{positionals} [flags]",
-        description=description,
-        allow_abbrev=False,  # a new flag would break an abbreviation that scripts rely on
-        argument_default=argparse.SUPPRESS,
-    )
-    groups: dict[str | None, Any] = {}
-    for flag in flags.values():
-        if flag.heading not in groups:
-            groups[flag.heading] = parser.add_argument_group(flag.heading)
-        options: dict[str, Any] = {"help": _help(flag), "metavar": flag.kind.__name__.upper()}
-        if flag.positional:
-            options.update(nargs="?", metavar=flag.name.upper())
-        elif flag.many:
-            options.update(nargs="+")
-        elif flag.bare is not None:
-            options.update(nargs="?", const=flag.bare)
-        if 0 < len(flag.choices) < 8:
-            options["metavar"] = "|".join(flag.choices)
-        groups[flag.heading].add_argument(
-            flag.name if flag.positional else f"--{flag.name}", action=_KeepAll, **options
-        )
-    return parser
-
-
-def _short_help(
-    flags: Mapping[str, Flag], most_used: Mapping[str, str], prog: str, description: str
-) -> str:
-    first = {
-        name: dataclasses.replace(flags[name], heading="Most used", help=text or flags[name].help)
-        for name, text in most_used.items()
-    }
-    others: dict[str | None, list[str]] = {}
-    for name, flag in flags.items():
-        if name not in first and flag.help is not None:
-            others.setdefault(flag.heading, []).append(f"--{name}")
-    lists = (
-        textwrap.fill(
-            f"{heading}: {' '.join(names)}", 100, initial_indent="  ", subsequent_indent="    "
-        )
-        for heading, names in others.items()
-    )
-    lead = f"The others, which `{prog} --help all` explains:"
-    return "\n".join([_parser(first, prog, description).format_help(), lead, *lists])
-
-
-def _help(flag: Flag) -> str:
-    if flag.help is None:
-        return argparse.SUPPRESS
-    shown = "" if flag.default in (None, (), "") or flag.default is False else f" [{flag.default}]"
-    return (flag.help + shown).replace("%", "%%")
-
-
 def build_section(section: type[Section], values: Mapping[str, object]) -> Section:
     names = (field.name for field in dataclasses.fields(section))
     return section(**{name: values[name] for name in names if name in values})
-
-
-def parse_sections(argv: list[str], prog: str, description: str, *sections: type) -> list[Any]:
-    """One instance of each section, for a command that takes flags alone."""
-    flags = {name: flag for section in sections for name, flag in flags_of(section).items()}
-    given = read_flags(argv, flags, prog, description)
-    return [build_section(section, given) for section in sections]

@@ -1,6 +1,7 @@
 """A recipe is a YAML (or JSON) file whose keys are flag names."""
 
 import json
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,7 +11,10 @@ import yaml
 from hfgpt2.errors import UserError
 from hfgpt2.settings import limits
 from hfgpt2.settings.shipped import read_named_file
-from hfgpt2.settings.sources.flags import Flag, suggestion
+from hfgpt2.settings.sources.flags import Flag, flag_names
+from hfgpt2.settings.sources.suggestions import flag_suggestion
+
+logger = logging.getLogger(__name__)
 
 _TEMPLATE_ADVICE = "Fill in a template before it is used, or put the text in quotation marks."
 
@@ -26,7 +30,8 @@ def read_recipe(name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
         if key == "recipe":
             raise UserError(f"{where}: a recipe cannot name another. Copy its settings in.")
         if key not in flags:
-            raise UserError(f"{where}: {key[:80]!r} is not a flag.{suggestion(key[:80], flags)}")
+            hint = flag_suggestion(key[:80], flag_names(flags), prefix="")
+            raise UserError(f"{where}: {key[:80]!r} is not a flag.{hint}")
         if key in values:
             raise UserError(f"{where}: {key} is set twice. Keep one.")
         size = _check_value(node, f"{where}: {key}", size)
@@ -34,6 +39,12 @@ def read_recipe(name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
             raise UserError(f"{where}: {key}: braces make this a mapping. {_TEMPLATE_ADVICE}")
         if not node.tag.endswith(":null"):
             values[key] = flags[key].convert(_content(node, f"{where}: {key}"), where)
+            if flags[key].has_kept_escape(values[key]):
+                logger.warning(
+                    "%s: %s: its \\n or \\t is kept as a backslash and a letter. For a line break "
+                    "or a tab, put the text in double quotation marks.",
+                    *(where, key),
+                )
     return values
 
 

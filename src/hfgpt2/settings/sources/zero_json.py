@@ -11,7 +11,8 @@ from hfgpt2.compat.deepspeed_config import JsonSchedule
 from hfgpt2.errors import UserError
 from hfgpt2.settings import limits
 from hfgpt2.settings.shipped import read_named_file
-from hfgpt2.settings.sources.flags import Flag, suggestion
+from hfgpt2.settings.sources.flags import Flag
+from hfgpt2.settings.sources.suggestions import suggestion
 
 logger = logging.getLogger(__name__)
 

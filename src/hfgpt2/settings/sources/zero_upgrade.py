@@ -9,7 +9,8 @@ from pydantic import BaseModel
 from hfgpt2.compat.deepspeed_config import block_models
 from hfgpt2.compat.deepspeed_setup import removed_top_level_keys
 from hfgpt2.errors import UserError
-from hfgpt2.settings.sources.flags import Flag, suggestion
+from hfgpt2.settings.sources.flags import Flag
+from hfgpt2.settings.sources.suggestions import suggestion
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,8 @@ from hfgpt2.parallel import launcher
 from hfgpt2.parallel.borrowing import borrowed_process
 from hfgpt2.parallel.nodes import with_writers
 from hfgpt2.parallel.ranks import Ranks
-from hfgpt2.settings.commands.tune import TuneSettings, trial_base, trial_settings
+from hfgpt2.settings.commands.trials import trial_base, trial_settings
+from hfgpt2.settings.commands.tune import TuneSettings
 from hfgpt2.settings.resolve import Settings, with_changes
 from hfgpt2.settings.run import duration_seconds
 from hfgpt2.storage import atomic
