@@ -184,10 +184,7 @@ def test_pretrained_gpt2_gives_the_stock_tokens_and_int8_its_perplexity(pretrain
     exact.run([row])
     assert row.ids == model.generate(**inputs, max_new_tokens=32)[0, -32:].tolist()
 
-    # Rounding itself moves this passage's perplexity by 2.6%, so the reference is rounded too.
-    generating.round_to_int8(model, int8.engine.decoder._outliers())
-    rounded = Generator(StockEngine(model, batch_size=1), model, tokenizer, settings)
-    assert int8.perplexity(text) == pytest.approx(rounded.perplexity(text), rel=1e-3)
+    assert int8.perplexity(text) == pytest.approx(exact.perplexity(text), rel=0.01)
 
 
 @pytest.mark.slow

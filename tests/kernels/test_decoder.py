@@ -12,7 +12,7 @@ from tests.support import generating, tiny
 
 MODELS = {
     "gpt2": generating.gpt2,
-    "odd sizes": lambda: generating.gpt2(n_embd=21, n_head=3, n_inner=75),
+    "odd sizes": lambda: generating.gpt2(n_embd=21, n_head=3, n_inner=203),
     "wide heads": lambda: generating.gpt2(n_embd=80, n_head=1, vocab_size=700),
     "scaled by layer": lambda: generating.gpt2(scale_attn_by_inverse_layer_idx=True),
     "untied": lambda: generating.gpt2(tie_word_embeddings=False, scale_attn_weights=False),
@@ -61,16 +61,39 @@ def test_int8_logits_are_near(name, vectors):
     model, ids = MODELS[name](), some_ids(64)
     decoder, expected = decoder_of(model, Format.INT8), stock_logits(model, ids)
     error = (decoder.logits(states(decoder, ids)) - expected).norm() / expected.norm()
-    assert 1e-4 < error < 0.08
+    assert 1e-4 < error < 0.03
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_int8_logits_are_the_stock_models_on_rounded_weights(name, vectors):
     model, ids = MODELS[name](), some_ids(64)
     decoder = decoder_of(model, Format.INT8)
-    actual = decoder.logits(states(decoder, ids))
-    expected = stock_logits(generating.round_to_int8(model, decoder._outliers()), ids)
-    assert (actual - expected).norm() / expected.norm() < 1e-3
+    hidden, head = states(decoder, ids), model.lm_head.weight.detach().clone()
+    generating.round_to_int8(model, decoder._outliers()).requires_grad_(False)
+    expected = model.transformer(torch.tensor([ids])).last_hidden_state[0]
+    assert (hidden - expected).norm() / expected.norm() < 5e-4
+
+    logits, estimates = decoder.logits(hidden), model.lm_head(hidden)
+    order = estimates.argsort(descending=True)
+    best, rest = order[:, :60], order[:, 68:]  # Between them, a near tie may go either way.
+    exact = (hidden @ head.T).gather(1, best)
+    torch.testing.assert_close(logits.gather(1, best), exact, atol=2e-5, rtol=0)
+    torch.testing.assert_close(logits.gather(1, rest), estimates.gather(1, rest), atol=1e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_int8_keeps_the_predictions_of_a_model_with_outliers(vectors):
+    """As in GPT-2, a few weights dwarf their neighbours, and so do a few of the head's inputs."""
+    model, ids = generating.gpt2(n_inner=512), some_ids(64)
+    for block in model.transformer.h:
+        block.mlp.c_proj.weight[[3, 70]] *= 40
+        block.mlp.c_fc.weight[:, [3, 70]] /= 40
+    model.transformer.ln_f.bias[[5, 20]] = 30
+    model.transformer.wte.weight[:, [5, 20]] *= 0.05
+    decoder = decoder_of(model, Format.INT8)
+    actual = decoder.logits(states(decoder, ids)).log_softmax(1)
+    expected = stock_logits(model, ids).log_softmax(1)
+    assert (expected.exp() * (expected - actual)).sum(1).mean() < 1e-3
 
 
 def test_int8_sums_do_not_overflow():
@@ -79,7 +102,7 @@ def test_int8_sums_do_not_overflow():
     mlp = model.transformer.h[0].mlp
     with torch.no_grad():
         mlp.c_fc.weight.zero_(), mlp.c_fc.bias.fill_(3)
-        mlp.c_proj.weight.copy_(torch.linspace(-1, 1, 32))
+        mlp.c_proj.weight.copy_(torch.linspace(-1, 1, 32) * 511 / 512)  # units round up to bf16
     decoder = decoder_of(model, Format.INT8)
     actual = decoder.logits(states(decoder, ids))
     torch.testing.assert_close(actual, stock_logits(model, ids), atol=0.05, rtol=0)

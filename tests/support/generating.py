@@ -47,16 +47,20 @@ def t5():
 def round_to_int8(model, outliers):
     """Give a stock model the weights that --quantize int8 reads, as floats."""
 
-    def rounded(weight):
-        unit = weight.abs().amax(1, keepdim=True) / 127
-        return (weight / unit).round() * unit
+    def rounded(weight, limit):
+        groups = []
+        for group in weight.split(128, dim=1):
+            fraction, exponent = torch.frexp(group.abs().amax(1, keepdim=True) / limit + 1e-30)
+            unit = torch.ldexp((fraction * 256).ceil() / 256, exponent)  # up to a bf16
+            groups.append((group / unit).round() * unit)
+        return torch.cat(groups, dim=1)
 
     for layer in model.transformer.h.modules():
         if isinstance(layer, torch.nn.Linear | Conv1D):
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            weight.copy_(rounded(weight))
+            weight.copy_(rounded(weight, 511))
     head, mean = model.lm_head.weight, model.lm_head.weight.mean(0)
-    coarse = rounded((head - mean).index_fill(1, outliers, 0)) + mean
+    coarse = rounded((head - mean).index_fill(1, outliers, 0), 127) + mean
     model.lm_head.weight = torch.nn.Parameter(coarse.index_copy(1, outliers, head[:, outliers]))
     return model
 

@@ -81,7 +81,7 @@ class Decoder:
 
         # One line more, or all rows would compete for the same places in the processor's cache.
         widest = max([3 * width, *(block.up.columns for block in packed)])
-        step = round_up(widest, 2 * _LINE_FLOATS) + _LINE_FLOATS
+        step = round_up(widest, 4 * _LINE_FLOATS) + _LINE_FLOATS
         rows = torch.zeros(5, TOKENS_AT_ONCE, step, dtype=torch.float32)
         buffers = [*rows, rows.new_zeros(TOKENS_AT_ONCE)]
         self._work = Work(*map(packer.hold, buffers), step)

@@ -3,6 +3,7 @@
 
 #include "blocks.h"
 #include "head.h"
+#include "rounding.h"
 
 long panel_columns(void) { return PANEL; }
 

@@ -1,7 +1,8 @@
 // The head, a third of GPT-2's weights, read at a quarter of its size.
 //
 // Logits are first estimated from 8-bit weights, within a known bound. Only the tokens that the
-// bound cannot rule out of the best `keep` are then scored from the real weights.
+// bound cannot rule out of the best `keep` are then scored from the real weights. Under
+// --quantize int8 a fixed number of the best are, and the others keep their estimates.
 #include "linear.h"
 
 // `coarse` is the weights less their mean row. A few of the inputs are far larger than the rest,
@@ -11,6 +12,7 @@ typedef struct {
     const long *outliers;
     const float *mean, *weights;
     const float *errors, *norms;  // for each token: of its rounding, and a bound on its row's
+    long rescored;                // that fixed number, or 0
 } Head;
 
 static float dot(const float *a, const float *b, long count) {
@@ -73,19 +75,36 @@ static void rule_out(const Head *head, long t, long keep, float *logits, const W
     }
 }
 
-// Logits for the first rows of work->normed. Without real weights, the estimates are the result.
-// With them, all are exact if `keep` is 0, and otherwise all but some that are set to -inf.
+// Replace the best estimates of row `t`, which hold most of the probability, by the real logits.
+static void rescore_best(const Head *head, long t, float *logits, const Work *work) {
+    long width = head->coarse.depth, count = head->coarse.columns;
+    const float *whole = work->normed + t * work->step;
+    float best[head->rescored];
+    for (long i = 0; i < head->rescored; i++) best[i] = -INFINITY;
+    for (long v = 0; v < count; v++) {
+        if (logits[v] > best[0]) replace_least(best, head->rescored, logits[v]);
+    }
+    for (long v = 0; v < count; v++) {
+        if (logits[v] >= best[0]) logits[v] = dot(head->weights + v * width, whole, width);
+    }
+}
+
+// Logits for the first rows of work->normed. Unless only the best are rescored, all are exact if
+// `keep` is 0, and otherwise all but some that are set to -inf.
 void run_head(const Head *head, long rows, long keep, float *logits, long logit_step,
               const Work *work, long threads) {
     long width = head->coarse.depth;
 #pragma omp parallel num_threads(threads)
     {
-        if (keep || !head->weights) estimate(head, rows, logits, logit_step, work);
-        if (keep && head->weights) {
+        if (keep || head->rescored) {
+            estimate(head, rows, logits, logit_step, work);
 #pragma omp for schedule(static)
-            for (long t = 0; t < rows; t++) rule_out(head, t, keep, logits + t * logit_step, work);
+            for (long t = 0; t < rows; t++) {
+                if (head->rescored) rescore_best(head, t, logits + t * logit_step, work);
+                else rule_out(head, t, keep, logits + t * logit_step, work);
+            }
         }
-        if (head->weights) {
+        if (!head->rescored) {
 #pragma omp for schedule(dynamic, 1024)
             for (long v = 0; v < head->coarse.columns; v++) {
                 for (long t = 0; t < rows; t++) {

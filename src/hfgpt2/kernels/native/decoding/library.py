@@ -16,7 +16,7 @@ def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
 
 
 class Linear(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "weights scales bias"), (c_long, "format depth columns"))
+    _fields_ = _fields((c_void_p, "weights bias"), (c_long, "format depth columns"))
 
 
 class Work(ctypes.Structure):
@@ -47,7 +47,11 @@ class Span(ctypes.Structure):
 
 
 class Head(ctypes.Structure):
-    _fields_ = _fields((Linear, "coarse fine"), (c_void_p, "outliers mean weights errors norms"))
+    _fields_ = _fields(
+        (Linear, "coarse fine"),
+        (c_void_p, "outliers mean weights errors norms"),
+        (c_long, "rescored"),
+    )
 
 
 def build(vector_flags: list[str]) -> ctypes.CDLL:
@@ -55,9 +59,12 @@ def build(vector_flags: list[str]) -> ctypes.CDLL:
     trunk, span, head, work = map(ctypes.POINTER, (Trunk, Span, Head, Work))
     code.run_blocks.argtypes = [trunk, span, c_long, work, c_long]
     code.run_head.argtypes = [head, c_long, c_long, c_void_p, c_long, work, c_long]
+    linear = ctypes.POINTER(Linear)
+    code.round_weights.argtypes = [linear, c_void_p, c_long, c_long, c_void_p, c_long]
+    code.panel_bytes.argtypes = [c_long, c_long]
     code.cache_floats.argtypes = [trunk, c_long]
     code.prefer_huge_pages.argtypes = [c_void_p, c_long]
-    code.cache_floats.restype = code.panel_columns.restype = c_long
+    code.cache_floats.restype = code.panel_columns.restype = code.panel_bytes.restype = c_long
     return code
 
 

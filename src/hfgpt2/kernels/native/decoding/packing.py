@@ -1,7 +1,7 @@
 """Copy weights into the order in which the decoder reads them."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from enum import IntEnum
 
 import torch
@@ -12,6 +12,10 @@ from hfgpt2.kernels.native.decoding.library import Head, Linear, Norm
 
 _OUTPUTS_AT_ONCE = 512  # whole panels, and few enough to keep the copies small
 _SLAB_BYTES = 64 << 20
+_RESCORED = 64  # more than the default --top_k
+# INT8's blocks keep two more bits. A frequent token meets the same rounding errors each time, so
+# with 8 bits, even in groups of 32, GPT-2's perplexity on short lines moves by 1% or so.
+_INT10 = 3
 
 
 class Format(IntEnum):
@@ -28,12 +32,6 @@ class Format(IntEnum):
 
 def round_up(count: int, step: int) -> int:
     return count + -count % step
-
-
-def rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers up to 127, and the unit of each output's."""
-    units = (weight.abs().amax(1, keepdim=True) / 127).clamp_(min=1e-30)
-    return (weight / units).round_(), units
 
 
 class Packer:
@@ -60,7 +58,10 @@ class Packer:
 
     def linear(self, weight: Tensor, bias: Tensor | None, form: Format) -> Linear:
         """`weight` is [outputs, inputs]."""
-        layer = self._pack(weight.split(_OUTPUTS_AT_ONCE), weight.shape, form)
+        if form is Format.INT8:
+            layer, _ = self._round(weight.split(_OUTPUTS_AT_ONCE), weight.shape, _INT10)
+        else:
+            layer = self._reorder(weight, form)
         if bias is not None:
             layer.bias = self.hold(F.pad(bias, (0, -len(bias) % self.panel)))
         return layer
@@ -69,43 +70,50 @@ class Packer:
         """See head.h. `outliers` are the inputs that are not to meet rounded weights."""
         weight = weight.float()
         mean = weight.mean(0).index_fill_(0, outliers, 0)
-        errors: list[Tensor] = []
-
-        def centred_parts() -> Iterator[Tensor]:
-            for part in weight.split(_OUTPUTS_AT_ONCE):
-                centred = (part - mean).index_fill_(1, outliers, 0)
-                errors.append((centred - torch.mul(*rounded(centred))).norm(dim=1))
-                yield centred
-
+        parts = (
+            (part - mean).index_fill_(1, outliers, 0) for part in weight.split(_OUTPUTS_AT_ONCE)
+        )
+        coarse, errors = self._round(parts, weight.shape, Format.INT8)
         return Head(
-            coarse=self._pack(centred_parts(), weight.shape, Format.INT8),
+            coarse=coarse,
             fine=self.linear(F.pad(weight[:, outliers], (0, 1), value=1), None, Format.FP32),
             outliers=self.hold(outliers, torch.int64),
             mean=self.hold(mean),
-            weights=self.hold(weight) if exact else None,
-            errors=self.hold(torch.cat(errors)),
+            weights=self.hold(weight),
+            errors=self.hold(errors),
             norms=self.hold(weight.norm(dim=1) + mean.norm()),
+            rescored=0 if exact else _RESCORED,
         )
 
-    def _pack(self, parts: Iterable[Tensor], shape: torch.Size, form: Format) -> Linear:
-        (outputs, inputs), panel = shape, self.panel
-        depth = round_up(inputs, 2) if form is Format.INT8 else inputs
-        packed = self._take(round_up(outputs, panel) * depth, form.dtype)
-        units = []
-        for part, target in zip(parts, packed.split(_OUTPUTS_AT_ONCE * depth), strict=True):
-            if any(padding := (0, depth - inputs, 0, -len(part) % panel)):
-                part = F.pad(part, padding)
-            if form is Format.INT8:  # [panels, pairs of inputs, outputs, 2]
-                part, unit = rounded(part.float())
-                units.append(unit)
-                ordered = part.to(torch.int8).reshape(-1, panel, depth // 2, 2).transpose(1, 2)
-            elif form is Format.BF16:  # A word holds an output from each half of the panel.
-                ordered = part.reshape(-1, 2, panel // 2, depth).permute(0, 3, 2, 1)
+    def _reorder(self, weight: Tensor, form: Format) -> Linear:
+        (outputs, inputs), panel = weight.shape, self.panel
+        packed = self._take(round_up(outputs, panel) * inputs, form.dtype)
+        targets = packed.split(_OUTPUTS_AT_ONCE * inputs)
+        for part, target in zip(weight.split(_OUTPUTS_AT_ONCE), targets, strict=True):
+            if missing := -len(part) % panel:
+                part = F.pad(part, (0, 0, 0, missing))
+            if form is Format.BF16:  # A word holds an output from each half of the panel.
+                ordered = part.reshape(-1, 2, panel // 2, inputs).permute(0, 3, 2, 1)
             else:
-                ordered = part.reshape(-1, panel, depth).transpose(1, 2)
+                ordered = part.reshape(-1, panel, inputs).transpose(1, 2)
             target.view(ordered.shape).copy_(ordered)
-        scales = self.hold(torch.cat(units)) if units else None
-        return Linear(packed.data_ptr(), scales, None, form, inputs, outputs)
+        return Linear(packed.data_ptr(), None, form, inputs, outputs)
+
+    def _round(
+        self, parts: Iterable[Tensor], shape: torch.Size, form: int
+    ) -> tuple[Linear, Tensor]:
+        """Also gives the norm of each output's rounding error."""
+        outputs, inputs = shape
+        squares = torch.empty(round_up(outputs, self.panel), dtype=torch.float32)
+        panels = len(squares) // self.panel
+        packed = self._take(panels * self._code.panel_bytes(form, inputs), torch.uint8)
+        targets = packed.view(panels, -1).split(_OUTPUTS_AT_ONCE // self.panel)
+        for part, target, own in zip(parts, targets, squares.split(_OUTPUTS_AT_ONCE), strict=True):
+            part, room = part.float(), Linear(target.data_ptr(), None, form, inputs, len(part))
+            self._code.round_weights(
+                room, part.data_ptr(), *part.stride(), own.data_ptr(), torch.get_num_threads()
+            )
+        return Linear(packed.data_ptr(), None, form, inputs, outputs), squares.sqrt_()
 
     def _take(self, count: int, dtype: torch.dtype) -> Tensor:
         """Matrices share slabs: alone, many would not fill a huge page."""
