@@ -21,6 +21,7 @@ USER = "tester"
 WRITE_TOKEN = "hf_loopback_write"
 READ_TOKEN = "hf_loopback_read"
 CHECKPOINTS = "hfgpt2-checkpoints"
+_LARGE = (".safetensors", ".gguf")
 
 
 @dataclass
@@ -158,7 +159,7 @@ class LoopbackHub:
             "files": [
                 {
                     "path": file["path"],
-                    "uploadMode": "lfs" if file["path"].endswith(".safetensors") else "regular",
+                    "uploadMode": "lfs" if file["path"].endswith(_LARGE) else "regular",
                     "shouldIgnore": False,
                 }
                 for file in json.loads(body)["files"]

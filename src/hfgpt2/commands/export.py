@@ -45,6 +45,15 @@ def main(argv: list[str]) -> None:
         hub = Hub(HubSettings(**asdict(target)), output or _run_folder(source))
         hub.check_access()
 
+    if output and settings.output_format == "gguf":
+        from hfgpt2.publishing.gguf.export import export_gguf
+
+        written = export_gguf(stored, output, settings)
+        print(f"Exported {stored.folder} to {written.file}")
+        if hub:
+            print(f"Pushed to {written.push(hub)}")
+        print(written.next_steps())
+        return
     if output and stored.is_adapter:
         from hfgpt2.publishing.merge import export_merged
 

@@ -74,7 +74,12 @@ def write_card(folder: str | Path, record: RunRecord, task: str | None = None) -
     atomic.write_text(Path(folder) / NAME, card_text(record, task=task))
 
 
-def card_text(record: RunRecord, repo_id: str | None = None, task: str | None = None) -> str:
+def card_text(
+    record: RunRecord,
+    repo_id: str | None = None,
+    task: str | None = None,
+    gguf_commands: str | None = None,
+) -> str:
     """The card for a run's record. An empty record gives a card that claims nothing about one."""
     base = _hub_id(record.get("base_model"))
     dataset = _hub_id((record.get("data") or {}).get("dataset"))
@@ -82,7 +87,7 @@ def card_text(record: RunRecord, repo_id: str | None = None, task: str | None = 
     kind = _card_of(record, task)
     is_adapter = settings.get("lora_rank") and not record.get("merged")
     metadata = {
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": "gguf" if gguf_commands else "peft" if is_adapter else "transformers",
         "pipeline_tag": kind.pipeline,
         "tags": ["hfgpt2"],
         "base_model": base,
@@ -90,14 +95,21 @@ def card_text(record: RunRecord, repo_id: str | None = None, task: str | None = 
     }
     header = yaml.safe_dump({key: value for key, value in metadata.items() if value})
     repo_id = _hub_id(repo_id or settings.get("hub_model_id"))
+    usage = (
+        "```python\nfrom transformers import pipeline\n\n"
+        f'{kind.function} = pipeline("{kind.pipeline}", model="{repo_id or ANY_MODEL}")\n'
+        f"print({kind.call})\n```"
+    )
+    if gguf_commands:
+        usage = f"```sh\n{gguf_commands}\n```"
+        if record:
+            usage += "\n\nAny figures below were measured before the conversion to GGUF."
     sections = [
         f"---\n{header}---",
         f"# {_text(repo_id.partition('/')[2]) if repo_id else kind.title}",
         _summary(record, base, dataset),
         "## Use",
-        "```python\nfrom transformers import pipeline\n\n"
-        f'{kind.function} = pipeline("{kind.pipeline}", model="{repo_id or ANY_MODEL}")\n'
-        f"print({kind.call})\n```",
+        usage,
         *_validation(_results(record), kind),
         *_table("Data", ["", "Value"], _data(record.get("data") or {})),
         *_table("Training", ["", "Value"], _training(record)),

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
 
 from hfgpt2.compat.zero_checkpoint import has_master_weights
@@ -35,7 +37,49 @@ _FIX = "Name the config that it was trained with in --config_name."
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 
+@dataclass(frozen=True)
+class Contents:
+    """A model that is to be exported. Its weights are read as they are asked for, once."""
+
+    origin: Source
+    config: PreTrainedConfig
+    generation_config: GenerationConfig | None
+    tokenizer: PreTrainedTokenizerBase
+    weights: Weights
+
+    def skeleton(self) -> PreTrainedModel:
+        return _empty_model(self.config, self.origin)
+
+    def matched_weights(self) -> Weights:
+        return _matched(self.weights, self.config, self.origin)
+
+
 def export_model(stored: StoredModel, output: Path, settings: ExportSettings) -> None:
+    folder, model = stored.folder, read_model(stored, settings)
+    weights = model.weights
+    if stored.zero_tag or settings.config_name:
+        weights = model.matched_weights()
+    # Quantized weights are packed into other shapes.
+    elif not getattr(model.config, "quantization_config", None):
+        weights = _of_right_shapes(weights, model.config, model.origin)
+    try:
+        save_model(
+            output,
+            finite(weights, folder),
+            config=model.config,
+            generation_config=model.generation_config,
+            tokenizer=model.tokenizer,
+            dtype=chosen_dtype(stored, settings),
+        )
+        if (folder / card.NAME).exists():  # It may have been edited.
+            atomic.write_text(output / card.NAME, (folder / card.NAME).read_text(encoding="utf-8"))
+        else:
+            card.write_card(output, read_record(folder), head_of(model.config))
+    except OSError as error:
+        raise RunError(f"--output_dir {output}: cannot write ({error.strerror}).") from error
+
+
+def read_model(stored: StoredModel, settings: ExportSettings) -> Contents:
     folder = stored.folder
     if not (settings.config_name or (folder / CONFIG).exists()):
         raise UserError(f"{folder}: it has no {CONFIG}. Name one with --config_name, such as gpt2.")
@@ -45,16 +89,15 @@ def export_model(stored: StoredModel, output: Path, settings: ExportSettings) ->
         ModelSettings(trust_remote_code=settings.trust_remote_code),
     )
     config = origin.load(AutoConfig, "config")
-    task = _task(config, origin)
+    _check_head(config, origin)
     tokenizer = load_tokenizer(_tokenizer_settings(folder, settings))
     if len(tokenizer) > config.vocab_size:
         raise UserError(
             f"--tokenizer_name: the tokenizer has {len(tokenizer)} tokens and the model only "
             f"{config.vocab_size}. Name the one that it was trained with."
         )
-    record = read_record(folder)
     if (
-        not record
+        not read_record(folder)
         and (folder / "trainer_state.json").exists()
         and not getattr(config, "use_cache", True)
     ):
@@ -65,30 +108,10 @@ def export_model(stored: StoredModel, output: Path, settings: ExportSettings) ->
         generation_config = Source("checkpoint", str(folder), origin.settings).load(
             GenerationConfig, "generation config"
         )
-
-    weights: Weights = stored.weights()
-    if stored.zero_tag or settings.config_name:
-        weights = _matched(weights, config, origin)
-    elif not getattr(config, "quantization_config", None):  # Those are packed into other shapes.
-        weights = _of_right_shapes(weights, config, origin)
-    try:
-        save_model(
-            output,
-            finite(weights, folder),
-            config=config,
-            generation_config=generation_config,
-            tokenizer=tokenizer,
-            dtype=_dtype(stored, settings),
-        )
-        if (folder / card.NAME).exists():  # It may have been edited.
-            atomic.write_text(output / card.NAME, (folder / card.NAME).read_text(encoding="utf-8"))
-        else:
-            card.write_card(output, record, task)
-    except OSError as error:
-        raise RunError(f"--output_dir {output}: cannot write ({error.strerror}).") from error
+    return Contents(origin, config, generation_config, tokenizer, stored.weights())
 
 
-def _task(config: PreTrainedConfig, origin: Source) -> Head:
+def _check_head(config: PreTrainedConfig, origin: Source) -> None:
     require_head(config, task := head_of(config), origin)
     name = (config.architectures or ["ForMaskedLM"])[0]
     if task == Head.MASKED and not name.endswith(("ForMaskedLM", "ForPreTraining")):
@@ -96,7 +119,6 @@ def _task(config: PreTrainedConfig, origin: Source) -> Head:
             f"{origin}: a {name} is neither a language model nor a text classifier, which are "
             "what hfgpt2 exports. Save it with Transformers."
         )
-    return task
 
 
 def _tokenizer_settings(folder: Path, settings: ExportSettings) -> ModelSettings:
@@ -112,10 +134,11 @@ def _tokenizer_settings(folder: Path, settings: ExportSettings) -> ModelSettings
     )
 
 
-def _dtype(stored: StoredModel, settings: ExportSettings) -> torch.dtype:
+def chosen_dtype(stored: StoredModel, settings: ExportSettings) -> torch.dtype:
     if settings.dtype != "auto":
         return getattr(torch, settings.dtype)
-    if stored.zero_tag and has_master_weights(stored.zero_tag):
+    # In 16 bits, much of an adapter's small update would round away.
+    if stored.is_adapter or (stored.zero_tag and has_master_weights(stored.zero_tag)):
         return torch.float32
     # Causal masks in old files keep a type of their own, and have four dimensions.
     return next(
@@ -143,7 +166,7 @@ def _matched(
     for stored_name, tensor in weights:
         name = places.of(stored_name.replace("_orig_mod.", ""))  # torch.compile's wrapper.
         if name is None:
-            if is_old_mask(stored_name):
+            if is_old_mask(stored_name) or stored_name.endswith("inv_freq"):  # computed now
                 continue
             raise UserError(
                 f"{origin}: the config has no place for the weight {stored_name}. {_FIX}"

@@ -131,6 +131,25 @@ class Hub:
             ) from error
         return f"{self._api.endpoint}/{repo_id}"
 
+    def push_beside(self, folder: Path, names: Sequence[str], fallback_card: str) -> str:
+        """Make the repo's files of these names the folder's, and return its address. Its other
+        files stay, and so does its card if it has one."""
+        repo_id = self.repo_id
+        files: dict[str, Path | bytes] = {n: folder / n for n in names if (folder / n).exists()}
+        try:
+            present = self._patiently(partial(self._list, self._branch))
+            if card.NAME not in present:
+                files[card.NAME] = fallback_card.encode()
+            stale = [name for name in names if name in present and name not in files]
+            changes = [*map(CommitOperationDelete, stale), *_additions(files, last=names[0])]
+            self._commit(self._branch, f"Upload {names[0]}", changes)
+        except Exception as error:
+            raise RunError(
+                f"The upload to {repo_id} failed ({self._cause(error)}). The model is safe in "
+                f"{folder}. To try again, repeat the command with --overwrite_output_dir."
+            ) from error
+        return f"{self._api.endpoint}/{repo_id}"
+
     def _retry_command(self, folder: Path) -> str:
         words = ["hfgpt2", "export", str(folder.absolute()), "--push_to_hub"]
         words += ["--hub_model_id", self.repo_id]

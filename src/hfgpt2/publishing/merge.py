@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.models.configs import stored_config
 from hfgpt2.models.heads import head_of
@@ -12,7 +10,7 @@ from hfgpt2.models.tokenizers import load_tokenizer
 from hfgpt2.models.weights.loading import empty_model, weight_stream
 from hfgpt2.models.weights.saving import save_model
 from hfgpt2.publishing import card
-from hfgpt2.publishing.export import finite
+from hfgpt2.publishing.export import Contents, chosen_dtype, finite
 from hfgpt2.settings.commands.export import ExportSettings
 from hfgpt2.settings.model import ModelSettings, full_name
 from hfgpt2.storage.record import read_record
@@ -20,8 +18,25 @@ from hfgpt2.storage.stored import StoredModel
 
 
 def export_merged(stored: StoredModel, output: Path, settings: ExportSettings) -> str:
-    """Return the base model's name. In 16 bits much of a small update would round away, so the
-    weights are float32 unless others are asked for."""
+    """Return the base model's name."""
+    model = read_merged(stored, output, settings)
+    try:
+        save_model(
+            output,
+            finite(model.weights, stored.folder),
+            config=model.config,
+            generation_config=model.generation_config,
+            tokenizer=model.tokenizer,
+            dtype=chosen_dtype(stored, settings),
+        )
+        record = read_record(stored.folder)
+        card.write_card(output, record and record | {"merged": True}, head_of(model.config))
+    except OSError as error:
+        raise RunError(f"--output_dir {output}: cannot write ({error.strerror}).") from error
+    return model.origin.name
+
+
+def read_merged(stored: StoredModel, output: Path, settings: ExportSettings) -> Contents:
     model = ModelSettings(
         str(stored.folder),
         config_name=settings.config_name,
@@ -34,17 +49,5 @@ def export_merged(stored: StoredModel, output: Path, settings: ExportSettings) -
     tokenizer, config = load_tokenizer(model), stored_config(model)
     config.vocab_size = max(config.vocab_size, len(tokenizer))
     weights = weight_stream(model, config, new_head=False)
-    try:
-        save_model(
-            output,
-            finite(weights, stored.folder),
-            config=config,
-            generation_config=getattr(empty_model(model, config), "generation_config", None),
-            tokenizer=tokenizer,
-            dtype=getattr(torch, "float32" if settings.dtype == "auto" else settings.dtype),
-        )
-        record = read_record(stored.folder)
-        card.write_card(output, record and record | {"merged": True}, head_of(config))
-    except OSError as error:
-        raise RunError(f"--output_dir {output}: cannot write ({error.strerror}).") from error
-    return base.name
+    generation_config = getattr(empty_model(model, config), "generation_config", None)
+    return Contents(base, config, generation_config, tokenizer, weights)

@@ -20,7 +20,17 @@ class ExportSettings:
     config_name: str | None = flag(None, "the config, for a checkpoint that has none")
     tokenizer_name: str | None = flag(None, "the tokenizer, for a checkpoint that has none")
     trust_remote_code: bool = flag(False, "run code that comes with the model")
+    output_format: Literal["transformers", "gguf"] = flag(
+        "transformers", "gguf writes model.gguf for llama.cpp, and a Modelfile for Ollama"
+    )
+    quantize: Literal["none", "int8"] = flag("none", "8-bit weights (Q8_0) in a GGUF file")
 
     def __post_init__(self) -> None:
         if not self.checkpoint:
             raise UserError("No checkpoint is named. Run: hfgpt2 export FOLDER --output_dir DIR")
+        if self.output_format == "gguf" and not self.output_dir:
+            raise UserError("--output_format gguf: it needs a folder. Add --output_dir DIR.")
+        if self.quantize != "none" and self.output_format != "gguf":
+            raise UserError("--quantize: only GGUF files are quantized. Add --output_format gguf.")
+        if self.quantize != "none" and self.dtype != "auto":
+            raise UserError("--quantize and --dtype: each sets the weights' type. Leave one out.")

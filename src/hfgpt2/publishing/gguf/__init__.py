@@ -1,0 +1,1 @@
+"""One GGUF file for llama.cpp, and a Modelfile for Ollama."""

@@ -1,0 +1,126 @@
+"""Ollama's Modelfile. Ollama takes a Go template, which is built here from what the Jinja one
+writes between messages."""
+
+import logging
+from contextlib import suppress
+from typing import NamedTuple
+
+from hfgpt2.data.conversations import Message
+from hfgpt2.errors import UserError
+from hfgpt2.publishing.gguf.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+NAME = "Modelfile"
+_MARK = "\ue000text\ue001"  # stands for a message; private-use characters are in no template
+_QUESTION, _ANSWER, _SYSTEM = (Message(role, _MARK) for role in ("user", "assistant", "system"))
+
+
+class _Joints(NamedTuple):
+    """The text around the messages of a conversation."""
+
+    opening: str
+    before_answer: str
+    before_question: str
+    closing: str  # after the last question
+    around_system: tuple[str, str] | None  # in place of the opening; None if it takes no such turn
+    trims_answers: bool
+
+
+def modelfile_text(vocabulary: Vocabulary, model_file: str) -> str | None:
+    """None, with a note, where Ollama would write other prompts than the model has learned."""
+    template = "{{ .Prompt }}"
+    if vocabulary.template:
+        if not (joints := _joints(vocabulary)):
+            log.warning(
+                "no %s is written, because this chat template does more than put fixed text "
+                "between messages. llama.cpp is not affected. For Ollama, write one with a "
+                "TEMPLATE of your own.",
+                NAME,
+            )
+            return None
+        template = _go_template(joints)
+    lines = [f"FROM ./{model_file}", f'TEMPLATE """{template}"""']
+    added = vocabulary.tokenizer.added_tokens_decoder
+    for word in (added[id_].content for id_ in vocabulary.stop_ids if id_ in added):
+        # A Modelfile has no escapes. The ids in the model's file stop it too.
+        if word.isprintable() and '"' not in word:
+            lines.append(f'PARAMETER stop "{word}"')
+    return "\n".join(lines) + "\n"
+
+
+def _joints(vocabulary: Vocabulary) -> _Joints | None:
+    def prompt(*messages: Message) -> str:
+        assert vocabulary.template
+        # Ollama adds the start token by itself.
+        return vocabulary.template.prompt_text(messages).removeprefix(vocabulary.begin_text)
+
+    def around(*first: Message) -> list[list[str]]:
+        """Of conversations of one, two and three questions."""
+        earlier = [(_QUESTION, _ANSWER) * count for count in range(3)]
+        return [prompt(*first, *turns, _QUESTION).split(_MARK) for turns in earlier]
+
+    try:
+        plain = around()
+        spaced = prompt(_QUESTION, Message("assistant", f" {_MARK}"), _QUESTION)
+    except UserError:
+        return None
+    if len(plain[1]) != 4:
+        return None
+    opening, before_answer, before_question, closing = plain[1]
+    rests = [[before_answer, before_question] * count + [closing] for count in range(3)]
+    if plain != [[opening, *rest] for rest in rests]:
+        return None
+    around_system = None
+    with suppress(UserError):  # some refuse a system prompt, and some leave it out
+        if (guided := around(_SYSTEM)) != plain:
+            around_system = (guided[0][0], guided[0][1])
+            if guided != [[*around_system, *rest] for rest in rests]:
+                return None
+    trims = spaced == _MARK.join(plain[1])
+    return _Joints(opening, before_answer, before_question, closing, around_system, trims)
+
+
+def _go_template(joints: _Joints) -> str:
+    lines = ["{{ $answered := false }}"]
+    if joints.around_system:
+        before, after = map(_literal, joints.around_system)
+        lines += [
+            "{{- if .System }}" + before + "{{ .System }}" + after,
+            "{{- else }}" + _literal(joints.opening),
+            "{{- end }}",
+        ]
+    else:
+        lines[0] += _literal(joints.opening)
+    answer = "{{- .Content }}"
+    if joints.trims_answers:
+        # Such a model may open its answers with a space, and Ollama sends them back with it.
+        is_spaced = '{{- if eq (printf "%.1s" .Content) " " }}'
+        answer = is_spaced + "{{ slice .Content 1 }}{{ else }}{{ .Content }}{{ end }}"
+    lines += [
+        "{{- range .Messages }}",
+        '{{- if eq .Role "user" }}',
+        "{{- if $answered }}" + _literal(joints.before_question) + "{{ end }}{{ .Content }}",
+        "{{- $answered = false }}",
+        '{{- else if eq .Role "assistant" }}' + _literal(joints.before_answer),
+        answer,
+        "{{- $answered = true }}",
+        "{{- end }}",
+        "{{- end }}",
+        "{{- if not $answered }}" + _literal(joints.closing) + "{{ end }}",
+    ]
+    return "\n".join(lines)
+
+
+def _literal(text: str) -> str:
+    """As a Go string in plain ASCII, so that it can neither end the TEMPLATE nor act in it."""
+
+    def escaped(character: str) -> str:
+        if " " <= character <= "~" and character not in '"\\':
+            return character
+        code = ord(character)
+        return (
+            "\\n" if character == "\n" else f"\\u{code:04x}" if code < 1 << 16 else f"\\U{code:08x}"
+        )
+
+    return '{{ "' + "".join(map(escaped, text)) + '" }}' if text else ""
