@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     GenerationConfig,
     GPT2ForSequenceClassification,
@@ -41,7 +42,12 @@ def values(tensor):
 
 
 def assert_same_logits(file, model):
-    loaded = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name)
+    config, found = AutoConfig.from_pretrained(file.parent, gguf_file=file.name), header(file)
+    # Transformers overlooks these two.
+    config.max_position_embeddings = found[f"{config.model_type}.context_length"]
+    if config.model_type == "qwen3":
+        config.head_dim = found["qwen3.attention.key_length"]
+    loaded = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, config=config)
     torch.testing.assert_close(loaded(IDS).logits, model.eval()(IDS).logits, rtol=0, atol=1e-5)
 
 
@@ -60,7 +66,6 @@ def test_transformers_reads_the_same_model_back(tmp_path, monkeypatch, name):
     monkeypatch.setattr(tensors, "_VALUES_AT_ONCE", 500)
     model = llama_cpp.model(name)
     file = export(save(tmp_path / "in", model), tmp_path / "out")
-    assert sorted(path.name for path in file.parent.iterdir()) == ["Modelfile", "model.gguf"]
     assert ("output.weight" in stored(file)) != model.config.tie_word_embeddings
     assert_same_logits(file, model)
 
@@ -68,7 +73,9 @@ def test_transformers_reads_the_same_model_back(tmp_path, monkeypatch, name):
 def test_an_adapter_is_merged(tmp_path):
     base = save(tmp_path / "base")
     adapted = adapters.save_random(base, tmp_path / "adapter")
-    assert_same_logits(export(tmp_path / "adapter", tmp_path / "out"), adapted)
+    file = export(tmp_path / "adapter", tmp_path / "out")
+    assert sorted(path.name for path in file.parent.iterdir()) == ["Modelfile", "model.gguf"]
+    assert_same_logits(file, adapted)
 
 
 def test_an_unfinished_run_gives_its_checkpoint(tmp_path):
@@ -238,6 +245,7 @@ def test_every_stop_token_is_written(tmp_path, caplog):
     GenerationConfig(eos_token_id=[done, 0, quoted]).save_pretrained(source)
     found = header(export(source, tmp_path / "out"))
     assert [found[f"{end}_token_id"] for end in ("eos", "eot", "eom")] == [0, end_of_turn, done]
+    assert found["eos_token_ids"] == [0, end_of_turn, done, quoted]
     assert found["tokenizer.chat_template"] == chats.CHATML
     assert """run on past '<|"|>'""" in caplog.text
     stops = [f'PARAMETER stop "{word}"' for word in (tiny.END, "<|im_end|>", "<|done|>")]
@@ -278,6 +286,7 @@ TEMPLATE """{{ $answered := false }}
 {{- end }}
 {{- end }}
 {{- if not $answered }}{{ "\nAssistant:" }}{{ end }}"""
+PARAMETER repeat_penalty 1
 PARAMETER stop "<|endoftext|>"
 '''
 
@@ -287,6 +296,17 @@ def test_a_templates_own_text_stays_text_in_the_modelfile(tmp_path):
     text = file.with_name("Modelfile").read_text()
     assert text.isascii() and text.count('"""') == 2
     assert r'{{ "\u0022\u0022\u0022\nSYSTEM {{ .Prompt }} \u005c \u00e9\U0001f642user: " }}' in text
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "cause"),
+    [("qwen3", "qwen2", None), ("qwen3", "gpt-2", "splits text"), ("qwen3_yarn", "qwen2", "YaRN")],
+)
+def test_a_qwen3_gets_a_modelfile_only_if_ollama_agrees(tmp_path, caplog, name, rule, cause):
+    tokenizer = llama_cpp.tokenizer(rule)
+    source = save(tmp_path / "in", llama_cpp.model(name, vocab_size=len(tokenizer)), tokenizer)
+    assert export(source, tmp_path / "out").with_name("Modelfile").exists() == (cause is None)
+    assert (cause or "") in caplog.text
 
 
 @pytest.fixture
@@ -306,7 +326,7 @@ def test_a_template_that_ollama_cannot_follow_gets_no_modelfile(tmp_path, hub, c
     assert sorted(hub.files("tester/out")) == ["README.md", "model.gguf"]
     assert "no Modelfile is written" in caplog.text
     printed = capsys.readouterr().out
-    assert "ollama" not in printed
+    assert "ollama create" not in printed
     assert shlex.split(printed.splitlines()[-1]) == ["llama-cli", "-m", str(file)]
 
 

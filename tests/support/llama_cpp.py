@@ -1,11 +1,11 @@
-"""Tiny models for GGUF export, and the real llama.cpp where it is on the PATH."""
+"""Tiny models for GGUF export, and the real llama.cpp and Ollama where they are on the PATH."""
 
 import json
 import shutil
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from http.client import HTTPConnection
 
@@ -104,36 +104,40 @@ def program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not on the PATH")
 
 
-@contextmanager
-def server(file):
-    """Yield a function that posts to a llama-server of this file."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def server(file):
+    port = free_port()
     words = [program("llama-server"), "-m", file, "--host", "127.0.0.1", "--port", port]
     words += ["-t", 1, "-np", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"]
+    return serving(words, port, "/health", file.with_name("server.log"))
+
+
+@contextmanager
+def serving(words, port, health, log, env=None):
+    """Start a server, and yield a function that posts to it."""
 
     def ask(path, **body):
-        connection = HTTPConnection("127.0.0.1", port, timeout=120)
-        try:
+        with closing(HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
             connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
             return json.load(connection.getresponse())
-        finally:
-            connection.close()
 
     def is_ready():
         try:
-            return ask("/health").get("status") == "ok"
+            return "error" not in ask(health)
         except ConnectionError:
             return False
 
-    log = file.with_name("server.log")
-    with log.open("w") as lines, subprocess.Popen(map(str, words), stderr=lines) as process:
+    with log.open("w") as lines, subprocess.Popen(map(str, words), stderr=lines, env=env) as child:
         try:
             deadline = time.monotonic() + 120
             while not is_ready():
-                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                assert child.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.02)
             yield ask
         finally:
-            process.kill()
+            child.terminate()  # Ollama then ends its own children.

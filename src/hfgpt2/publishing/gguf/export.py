@@ -57,7 +57,7 @@ def export_gguf(stored: StoredModel, output: Path, settings: ExportSettings) -> 
         model = read_model(stored, settings)
     architecture.check_config(model.config, folder)
     vocabulary = Vocabulary(model, folder)
-    for_ollama = modelfile.modelfile_text(vocabulary, NAME)
+    for_ollama = modelfile.modelfile_text(model.config, vocabulary, NAME)
     slots = architecture.slots_of(model.skeleton())
     tables = architecture.computed_tables(model.config)
     contents = tensors.TensorFile([*tables, *slots.values()], _precision(stored, settings))

@@ -5,6 +5,8 @@ import logging
 from contextlib import suppress
 from typing import NamedTuple
 
+from transformers import PreTrainedConfig
+
 from hfgpt2.data.conversations import Message
 from hfgpt2.errors import UserError
 from hfgpt2.publishing.gguf.vocabulary import Vocabulary
@@ -27,26 +29,38 @@ class _Joints(NamedTuple):
     trims_answers: bool
 
 
-def modelfile_text(vocabulary: Vocabulary, model_file: str) -> str | None:
-    """None, with a note, where Ollama would write other prompts than the model has learned."""
-    template = "{{ .Prompt }}"
-    if vocabulary.template:
-        if not (joints := _joints(vocabulary)):
-            log.warning(
-                "no %s is written, because this chat template does more than put fixed text "
-                "between messages. llama.cpp is not affected. For Ollama, write one with a "
-                "TEMPLATE of your own.",
-                NAME,
-            )
-            return None
-        template = _go_template(joints)
+def modelfile_text(config: PreTrainedConfig, vocabulary: Vocabulary, model_file: str) -> str | None:
+    """None, with a note, where Ollama would give other results than the model's."""
+    joints = _joints(vocabulary) if vocabulary.template else None
+    cause = _engine_difference(config, vocabulary)
+    if vocabulary.template and not joints:
+        cause = cause or (
+            "this chat template does more than put fixed text between messages, so you would have "
+            "to translate it into Ollama's TEMPLATE yourself"
+        )
+    if cause:
+        log.warning("no %s is written, because %s. llama.cpp is not affected.", NAME, cause)
+        return None
+    template = _go_template(joints) if joints else "{{ .Prompt }}"
     lines = [f"FROM ./{model_file}", f'TEMPLATE """{template}"""']
+    lines.append("PARAMETER repeat_penalty 1")  # Ollama's 1.1 would change even greedy text.
     added = vocabulary.tokenizer.added_tokens_decoder
     for word in (added[id_].content for id_ in vocabulary.stop_ids if id_ in added):
         # A Modelfile has no escapes. The ids in the model's file stop it too.
         if word.isprintable() and '"' not in word:
             lines.append(f'PARAMETER stop "{word}"')
     return "\n".join(lines) + "\n"
+
+
+def _engine_difference(config: PreTrainedConfig, vocabulary: Vocabulary) -> str | None:
+    """Ollama runs Qwen3 on code of its own, and the other families on llama.cpp's."""
+    if config.model_type != "qwen3":
+        return None
+    if vocabulary.rule != "qwen2":
+        return "Ollama splits text for every Qwen3 as Qwen's tokenizer does, and this one differs"
+    if config.rope_parameters["rope_type"] == "yarn":
+        return "Ollama leaves YaRN's scaling of attention out of a Qwen3"
+    return None
 
 
 def _joints(vocabulary: Vocabulary) -> _Joints | None:

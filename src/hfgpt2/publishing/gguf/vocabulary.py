@@ -90,6 +90,7 @@ class Vocabulary:
         adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
         for add, id_ in zip(adders, self.stop_ids, strict=False):
             add(id_)
+        writer.add_array("tokenizer.ggml.eos_token_ids", self.stop_ids)  # Ollama's own key
         if self.tokenizer.pad_token_id is not None:
             writer.add_pad_token_id(self.tokenizer.pad_token_id)
         if self.template:
