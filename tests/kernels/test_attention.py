@@ -7,6 +7,7 @@ from hfgpt2.kernels.attention import Options
 from hfgpt2.kernels.native import calls
 from tests.support.agreement import assert_agree
 from tests.support.kernels import (
+    BF16_BUILD,
     BUILDS,
     EVERY_KERNEL,
     TOLERANCE,
@@ -76,7 +77,7 @@ def test_heads_that_share_keys_and_values(monkeypatch, device, name, layout, hea
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", [*OURS, f"native-{BF16_BUILD}"])
 @settings(max_examples=300)
 @given(
     lengths=st.lists(st.integers(1, 300), min_size=1, max_size=3),
@@ -87,8 +88,22 @@ def test_heads_that_share_keys_and_values(monkeypatch, device, name, layout, hea
 def test_any_shape_matches_stock(name, lengths, heads, head_size, window):
     layout = [[*lengths, 9]]
     with pytest.MonkeyPatch.context() as monkeypatch:
-        qkv = projections(layout, heads, head_size)
-        compare(find_kernel(monkeypatch, name), qkv, layout, window, 2e-5)
+        dtype = torch.bfloat16 if BF16_BUILD in name else torch.float32
+        qkv = projections(layout, heads, head_size, dtype)
+        compare(find_kernel(monkeypatch, name), qkv, layout, window, 2 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_bf16_arithmetic_drops_the_weights_that_fp32_drops(monkeypatch, case):
+    layout, heads, head_size, window = CASES[case]
+    kernel = find_kernel(monkeypatch, f"native-{BF16_BUILD}")
+    qkv = projections(layout, heads, head_size, torch.bfloat16)
+
+    def run(qkv):
+        torch.manual_seed(0)
+        return attend(kernel, qkv, documents_of(layout), Options(head_size**-0.5, window, 0.3))
+
+    assert_agree(run(qkv), run(qkv.float()), TOLERANCE[torch.bfloat16])
 
 
 @pytest.mark.parametrize("name", OURS)

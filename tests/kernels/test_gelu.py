@@ -4,7 +4,15 @@ from transformers.activations import NewGELUActivation
 
 from hfgpt2.kernels.gelu import gelu
 from tests.support.agreement import Allocations
-from tests.support.kernels import DEVICES, TOLERANCE, output_and_gradients, require_dtype, threads
+from tests.support.kernels import (
+    BUILDS,
+    DEVICES,
+    TOLERANCE,
+    output_and_gradients,
+    require_dtype,
+    threads,
+    use_build,
+)
 
 
 def compare(x):
@@ -25,7 +33,18 @@ def test_each_output_and_gradient_matches_stock(device, dtype):
     compare(x.to(device, dtype).T)
 
 
-def test_the_default_dtype_does_not_round_its_constants():
+@pytest.mark.parametrize("build", [*BUILDS, None])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_so_do_those_of_each_build_and_a_nan_stays_one(monkeypatch, build, dtype):
+    use_build(monkeypatch, build)
+    for count in 0, 1, 15, 2**16 + 17:
+        compare(torch.linspace(-12, 12, count).to(dtype))
+    every_bit_set = torch.full((20,), -1, dtype=torch.int32).view(torch.float32)
+    assert gelu(every_bit_set.to(dtype)).isnan().all()
+
+
+def test_the_default_dtype_does_not_round_its_constants(monkeypatch):
+    use_build(monkeypatch, None)
     x = torch.linspace(-4, 4, 1000)
     torch.set_default_dtype(torch.bfloat16)
     try:

@@ -6,7 +6,7 @@ from hfgpt2.kernels import loss
 from hfgpt2.kernels.loss import IGNORED, head_loss, head_scores
 from hfgpt2.kernels.matmul import can_run
 from tests.support.agreement import Allocations, assert_agree
-from tests.support.kernels import DEVICES, TOLERANCE, require_dtype
+from tests.support.kernels import BUILDS, DEVICES, TOLERANCE, require_dtype, use_build
 
 VOCABULARY, WIDTH, CHUNK = 211, 24, 32
 
@@ -54,6 +54,33 @@ def compare(hidden, weight, targets, tolerance, factor=0.37, autocast=None, **op
 def test_loss_and_gradients_match_stock(device, dtype):
     require_dtype(device, dtype)
     compare(*problem(dtype, device), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("build", [*BUILDS, None])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("vocabulary", [3, VOCABULARY, 50_257])
+def test_so_do_those_of_each_build(monkeypatch, build, dtype, vocabulary):
+    use_build(monkeypatch, build)
+    compare(*problem(dtype, length=5, vocabulary=vocabulary), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("build", [*BUILDS, None])
+@pytest.mark.parametrize("wrong", [-1, VOCABULARY])
+def test_a_target_outside_the_vocabulary_is_an_error(monkeypatch, build, wrong):
+    use_build(monkeypatch, build)
+    hidden, weight, targets = problem()
+    targets[1, -1] = wrong
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        head_loss(hidden, weight, targets)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_logit_that_is_not_finite_shows_in_the_loss(monkeypatch, build, poison):
+    use_build(monkeypatch, build)
+    hidden, weight, targets = problem()
+    weight[100] = poison
+    assert head_loss(hidden, weight, targets)[0].isnan()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -156,13 +183,6 @@ def test_a_large_vocabulary_gets_shorter_chunks(monkeypatch):
     with Allocations() as allocations:
         head_loss(*problem(vocabulary=2000))
     assert allocations.largest <= 2000 * WIDTH * 4
-
-
-@pytest.mark.parametrize("target", [-1, VOCABULARY + 100])
-def test_a_target_outside_the_vocabulary_is_an_error(target):
-    hidden, weight, targets = problem()
-    with pytest.raises(RuntimeError, match="out of bounds"):
-        head_loss(hidden, weight, torch.full_like(targets, target))
 
 
 def test_a_second_backward_pass_is_refused_and_never_scaled_twice():

@@ -8,10 +8,19 @@ from hfgpt2.kernels import matmul
 from hfgpt2.kernels.matmul import add_product, affine, can_run, library_for, product
 from hfgpt2.kernels.native import calls
 from tests.support.agreement import assert_agree
-from tests.support.kernels import BUILDS, TOLERANCE, output_and_gradients, threads, use_build
+from tests.support.kernels import (
+    BF16_BUILD,
+    BUILDS,
+    TOLERANCE,
+    output_and_gradients,
+    threads,
+    use_build,
+)
 
+NATIVE = [*BUILDS, BF16_BUILD]
 # Rows, depth, columns: whole register tiles, ragged ones, and more than one block each way.
 SHAPES = [(1, 1, 1), (12, 16, 128), (7, 3, 65), (199, 259, 401), (3079, 5, 9), (9, 5, 3079)]
+SHAPES += [(103, 1070, 64), (7, 6190, 771)]
 LAYOUTS = {
     "rows": lambda x: x,
     "columns": lambda x: x.T.contiguous().T,
@@ -20,11 +29,11 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(params=["torch", "onednn", "widened", *BUILDS])
+@pytest.fixture(params=["torch", "onednn", "widened", *NATIVE])
 def case(request, monkeypatch):
     """A library, and a type that it takes."""
-    library = "native" if request.param in BUILDS else request.param
-    dtype = torch.bfloat16 if library == "widened" else torch.float32
+    library = "native" if request.param in NATIVE else request.param
+    dtype = torch.bfloat16 if request.param in ("widened", BF16_BUILD) else torch.float32
     if library == "native":
         use_build(monkeypatch, request.param)
     if not can_run(library, dtype):
@@ -41,14 +50,16 @@ def whole_numbers(*shape, dtype=torch.float32):
 def test_products_are_exact_in_every_memory_layout(case, rows, depth, columns):
     library, dtype = case
     bias, total = whole_numbers(columns, dtype=dtype), whole_numbers(rows, columns)
-    for first, second in combinations(LAYOUTS, LAYOUTS):
+    layouts = list(LAYOUTS)[: 2 if depth > 2000 else None]
+    for first, second in combinations(layouts, layouts):
         left = LAYOUTS[first](whole_numbers(rows, depth, dtype=dtype))
         right = LAYOUTS[second](whole_numbers(depth, columns, dtype=dtype))
         exact = left.double() @ right.double()
         plain = exact.to(dtype)
         assert torch.equal(product(left, right, library), plain), (first, second)
         assert torch.equal(product(left, right, library, bias), (exact + bias).to(dtype))
-        assert torch.equal(add_product(total.clone(), left, right, library), total + plain)
+        added = exact.float() if library == "native" else plain
+        assert torch.equal(add_product(total.clone(), left, right, library), total + added)
 
 
 @pytest.mark.parametrize("outputs_first", [False, True])
@@ -70,14 +81,18 @@ def test_a_layer_and_its_gradients_match_stock(case, outputs_first, with_bias):
     assert_agree(actual, output_and_gradients(stock, **inputs), TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", NATIVE)
 def test_the_number_of_threads_changes_no_bit(monkeypatch, build):
     use_build(monkeypatch, build)
-    multiply = partial(calls.matmul, torch.randn(401, 600), torch.randn(600, 801))
+    dtype = torch.bfloat16 if build == BF16_BUILD else torch.float32
+    multiply = partial(
+        calls.matmul, torch.randn(401, 600).to(dtype), torch.randn(600, 801).to(dtype)
+    )
     with threads(1):
         expected = multiply()
-    with threads(2):
-        assert torch.equal(multiply(), expected)
+    for count in 2, 5:
+        with threads(count):
+            assert torch.equal(multiply(), expected)
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -91,14 +106,16 @@ def test_the_c_kernel_writes_only_its_own_matrix(monkeypatch, build):
 def test_the_c_kernel_refuses_what_it_would_misread(monkeypatch):
     use_build(monkeypatch, "AVX2")
     square = torch.ones(3, 3)
-    with pytest.raises(TypeError, match="fp32"):
-        calls.matmul(square.bfloat16(), square)
+    for right in square, square.bfloat16():
+        with pytest.raises(TypeError, match="fp32"):
+            calls.matmul(square.bfloat16(), right)
     for right, total in (torch.ones(4, 3), None), (square, torch.ones(3, 2)), (square, square.T):
         with pytest.raises(ValueError, match="cannot multiply"):
             calls.matmul(square, right, total)
 
 
-def test_a_library_is_left_out_where_it_would_change_the_precision():
+def test_a_library_is_left_out_where_it_would_change_the_precision(monkeypatch):
+    use_build(monkeypatch, "AVX2")
     x = torch.ones(2, 2)
     assert library_for(x.bfloat16(), "widened") == "widened"
     assert library_for(x.double(), "onednn") == library_for(x.double(), "widened") == "torch"

@@ -14,7 +14,8 @@ from hfgpt2.kernels.native import library
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BUILDS = ["AVX2", "AVX512"]
-CPU_KERNELS = [*(f"native-{build}" for build in BUILDS), "tiled", "sdpa", "eager"]
+BF16_BUILD = "AVX512_BF16"
+CPU_KERNELS = [*(f"native-{build}" for build in (*BUILDS, BF16_BUILD)), "tiled", "sdpa", "eager"]
 GPU_KERNELS = ["cudnn", "flash_attn", "torch_flash", "sdpa", "eager"]
 EVERY_KERNEL = [
     *(("cpu", name) for name in CPU_KERNELS),
@@ -25,14 +26,20 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.003, torch.bfloat16: 0.02}
 
 @cache
 def _built(build):
+    if build == BF16_BUILD:
+        return library.build([*library._VECTOR_FLAGS["AVX512"], library._BF16_FLAG])
     return library.build(library._VECTOR_FLAGS[build])
 
 
 def use_build(monkeypatch, build):
-    """Run the C kernels as compiled for this instruction set."""
+    """Run the C kernels as compiled for this instruction set or, with None, go without them."""
+    if build is None:
+        monkeypatch.setattr(library, "obstacle", lambda: "there is no compiler")
+        return
     if reason := library.obstacle():
         pytest.skip(reason)
-    if BUILDS.index(build) > BUILDS.index(torch.backends.cpu.get_cpu_capability()):
+    runs = BUILDS[: BUILDS.index(torch.backends.cpu.get_cpu_capability()) + 1]
+    if build not in runs and not (build == BF16_BUILD and library.has_bf16_instructions()):
         pytest.skip(f"this processor has no {build}")
     monkeypatch.setattr(library, "load", lambda: _built(build))
 

@@ -57,7 +57,7 @@ def checked_kernels(model: Any, settings: KernelSettings, ranks: Ranks) -> Kerne
         return choose(fused_loss=False)
 
     kernels = ranks.on_first(packing_if_possible)
-    kernels = replace(kernels, matmul=without_gradients(kernels.matmul))
+    kernels = replace(kernels, matmul=without_gradients(kernels.matmul, model.dtype))
     check_against_stock(config, kernels, **where)
     return kernels
 

@@ -71,7 +71,8 @@ def distillation_loss(
     shared = min(vocabulary, len(teacher_weight))
     piece = _CPU_PIECE_LOGITS * torch.get_num_threads() if hidden.is_cpu else _GPU_PIECE_LOGITS
     rows, for_teacher = max(1, piece // vocabulary), library_for(teacher_hidden, library)
-    teacher = ChunkedHead(teacher_weight, teacher_hidden.dtype, without_gradients(for_teacher))
+    dtype = teacher_hidden.dtype
+    teacher = ChunkedHead(teacher_weight, dtype, without_gradients(for_teacher, dtype))
 
     def criterion(logits: Tensor, wanted: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
         taught = teacher.logits(teacher_hidden[chunk])[:, :shared]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from hfgpt2.kernels.native import calls as native
+
 # gelu(x) = x * sigmoid(_LINEAR * x + _CUBIC * x**3). On the CPU, tanh costs four sigmoids.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
@@ -28,6 +30,8 @@ class _SigmoidGelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
         ctx.save_for_backward(values)
+        if native.takes(values):
+            return native.gelu(values)
         result = values.new_empty(values.shape)
         linear = torch.tensor(_LINEAR, dtype=torch.float32)
         for piece, out in cached_pieces(values, result):
@@ -39,6 +43,8 @@ class _SigmoidGelu(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (values,) = ctx.saved_tensors
+        if native.takes(values):
+            return native.gelu(values, grad)
         result = values.new_empty(values.shape)
         linear = torch.tensor(_LINEAR, dtype=torch.float32)
         for piece, incoming, out in cached_pieces(values, grad, result):

@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from hfgpt2.kernels import trial
 from hfgpt2.kernels.matmul import Library, add_product, library_for, product
+from hfgpt2.kernels.native import calls as native
 from hfgpt2.kernels.precision import at_least_fp32, matmul_dtype
 
 IGNORED = -100
@@ -115,7 +116,9 @@ def _softmax_for(matrix: Tensor, vocabulary: int, compiled: bool) -> Softmax:
     if matrix.is_cuda and matrix.dtype.itemsize <= 4:
         return _card_softmax(matrix.device, matrix.dtype, vocabulary, len(matrix))
     if matrix.is_cpu:
-        return _compiled_softmax() if compiled else _softmax_in_cache
+        if compiled:
+            return _compiled_softmax()
+        return native.cross_entropy if native.takes(matrix) else _softmax_in_cache
     return _softmax_in_place
 
 

@@ -1,8 +1,9 @@
 """The choice of library for matrix products on the CPU.
 
 For fp32 PyTorch calls MKL, which is not tuned for AMD's processors and leaves their AVX-512 unused.
-"native" is our own C kernel. For 16 bits on a processor without such instructions PyTorch runs a
-plain loop; "widened" multiplies in fp32 and rounds the result, which is the same arithmetic.
+"native" is our own C kernel, which also takes bf16 on the processors that multiply it. oneDNN is as
+fast only if neither operand is transposed. For 16 bits on a processor without such instructions
+PyTorch runs a plain loop; "widened" multiplies in fp32 and rounds, which is the same arithmetic.
 """
 
 import time
@@ -38,7 +39,7 @@ def library_for(inputs: Tensor, chosen: Library) -> Library:
 def can_run(library: Library, dtype: torch.dtype) -> bool:
     """On the CPU."""
     if library == "native":
-        return dtype == torch.float32 and native_library.obstacle() is None
+        return native.multiplies(dtype)
     if library == "onednn":
         return dtype == torch.float32 and onednn.is_available()
     return library == "torch" or (library == "widened" and dtype.itemsize == 2)
@@ -52,8 +53,7 @@ def product(left: Tensor, right: Tensor, library: Library, bias: Tensor | None =
             return onednn.linear(right.T, left).T
         return onednn.linear(left, right.T, bias)
     if library == "native":
-        start = None if bias is None else bias.repeat(len(left), 1)
-        return native.matmul(left, right, start)
+        return native.matmul(left, right, bias=bias)
     result = left.float() @ right.float() if library == "widened" else left @ right
     return (result if bias is None else result.add_(bias)).to(left.dtype)
 
@@ -151,9 +151,12 @@ def _layer_seconds(library: Library) -> float:
 
 @cache
 def fastest_library(dtype: torch.dtype) -> Library:
-    if dtype.itemsize == 2:
-        return "torch" if onednn.multiplies(dtype) else "widened"
     processor = _processor()
+    if dtype.itemsize == 2:
+        # Intel's matrix units, which oneDNN uses, are far beyond our kernel.
+        if "AuthenticAMD" in processor and can_run("native", dtype):
+            return "native"
+        return "torch" if onednn.multiplies(dtype) else "widened"
     likeliest_first: list[Library] = ["native", "onednn", "torch"]
     if "AuthenticAMD" not in processor:
         likeliest_first.reverse()
@@ -169,9 +172,9 @@ def fastest_library(dtype: torch.dtype) -> Library:
     return libraries[0]
 
 
-def without_gradients(library: Library) -> Library:
-    """In the forward product alone, oneDNN is faster than our kernel."""
-    return "onednn" if library == "native" and onednn.is_available() else library
+def without_gradients(library: Library, dtype: torch.dtype = torch.float32) -> Library:
+    """For the forward product alone oneDNN is as fast, and can lay the weights out once."""
+    return "onednn" if library == "native" and can_run("onednn", dtype) else library
 
 
 def _timed_winner(libraries: list[Library]) -> Library:

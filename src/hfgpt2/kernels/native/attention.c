@@ -1,7 +1,8 @@
 // Causal attention with dropout, forward and backward, one head of one document to a thread.
 //
 // Scores are laid out [keys, QUERIES], so each vector lane follows one query and the softmax needs
-// no sums across lanes. They are in base 2, and never leave the cache.
+// no sums across lanes. They never leave the cache. Sums and the softmax are in fp32. Where the
+// processor multiplies bf16, a bf16 model's weights of attention are rounded to it, as on a GPU.
 #include <math.h>
 #include <omp.h>
 
@@ -9,10 +10,10 @@
 
 enum { QUERIES = 64, QUERY_VECTORS = QUERIES / LANES, KEYS = 96 };
 
-// Matrices are [tokens, heads * head_size], but log_totals is [tokens, heads]. Each `group` of
+// Views are [tokens, heads * head_size], but log_totals is [tokens, heads], in fp32. Each `group` of
 // neighbouring heads shares one head of key and value, and has a gradient for it of its own.
 typedef struct {
-    Matrix query, key, value, output, log_totals, d_output, d_query, d_key, d_value;
+    View query, key, value, output, log_totals, d_output, d_query, d_key, d_value;
     long *borders, documents, longest, heads, group, head_size, window, seed;
     double scale, dropout;
 } Problem;
@@ -48,57 +49,134 @@ INLINE Floats drop(Dropout *dropout, Floats values) {
 
 INLINE float kept_scale(const Problem *p) { return p->dropout < 1 ? 1 / (1 - p->dropout) : 0; }
 
-// out = (add ? out : 0) + left @ right, where `columns` is a multiple of TILE_COLUMNS.
-static void multiply(long rows, long columns, long depth, Matrix left, Matrix right, Matrix out,
-                     int add) {
+INLINE int is_paired(const Problem *p) { return CAN_PAIR && p->query.is_bf16; }
+
+INLINE void multiply_words(const int paired, long rows, long columns, long depth, Matrix left,
+                           Matrix right, Matrix base, Matrix out) {
     for (long j = 0; j < columns; j += TILE_COLUMNS) {
-        long i = 0;
         Matrix panel = from(right, 0, j);
-        for (; i + TILE_ROWS <= rows; i += TILE_ROWS) {
-            tile(TILE_ROWS, 1, depth, from(left, i, 0), panel, from(out, i, j), add);
-        }
-        for (; i + 4 <= rows; i += 4) {
-            tile(4, 1, depth, from(left, i, 0), panel, from(out, i, j), add);
-        }
-        for (; i < rows; i++) tile(1, 1, depth, from(left, i, 0), panel, from(out, i, j), add);
-    }
-}
-
-static void copy(long rows, long columns, Matrix source, float factor, Matrix out) {
-    for (long i = 0; i < rows; i++) {
-        const float *restrict row = element(source, i, 0);
-        float *restrict target = element(out, i, 0);
-        if (source.column_step == 1 && out.column_step == 1) {
-            __builtin_prefetch(element(source, i + 8, 0));
-#pragma omp simd
-            for (long j = 0; j < columns; j++) target[j] = factor * row[j];
-        } else {
-            for (long j = 0; j < columns; j++) *element(out, i, j) = factor * *element(source, i, j);
+        for (long i = 0; i < rows;) {
+            Matrix own = from(left, i, 0), start = from_if_any(base, i, j), sums = from(out, i, j);
+            if (i + TILE_ROWS <= rows) {
+                tile(TILE_ROWS, 1, paired, depth, own, panel, start, sums, NOTHING), i += TILE_ROWS;
+            } else if (i + 4 <= rows) {
+                tile(4, 1, paired, depth, own, panel, start, sums, NOTHING), i += 4;
+            } else {
+                tile(1, 1, paired, depth, own, panel, start, sums, NOTHING), i += 1;
+            }
         }
     }
 }
 
-// Take the next [rows, columns] of a thread's scratch memory, zeroed.
-static Matrix take(float **scratch, long rows, long columns) {
-    Matrix matrix = dense(memset(*scratch, 0, rows * columns * sizeof(float)), columns);
+// out = (add ? out : 0) + left @ right, where `columns` is a multiple of TILE_COLUMNS.
+static void multiply(const Problem *p, long rows, long columns, long depth, Matrix left,
+                     Matrix right, Matrix out, int add) {
+    if (is_paired(p)) {
+        multiply_words(1, rows, columns, words(depth, 1), left, right, add ? out : NOTHING, out);
+    } else {
+        multiply_words(0, rows, columns, depth, left, right, add ? out : NOTHING, out);
+    }
+}
+
+// Take the next [rows, columns] of a thread's scratch memory.
+INLINE Matrix room(float **scratch, long rows, long columns) {
+    Matrix matrix = dense(*scratch, columns);
     *scratch += rows * columns;
     return matrix;
 }
 
-// A bound on what `take` hands out for one head, in either direction.
-long attention_scratch_floats(const Problem *p) {
-    long width = round_up(p->head_size, TILE_COLUMNS);
-    return p->longest * (4 * width + QUERIES) + QUERIES * (5 * width + 2 * KEYS + 2);
+static Matrix zeros(float **scratch, long rows, long columns) {
+    memset(*scratch, 0, rows * columns * sizeof(float));
+    return room(scratch, rows, columns);
 }
 
+// A head's columns, padded with zeros to whole tiles.
+INLINE long padded_size(const Problem *p) { return round_up(p->head_size, TILE_COLUMNS); }
+
+// The first `count` tokens of one head, then rows of zeros up to `rows`.
+static Matrix load_head(const Problem *p, float **scratch, long rows, long count, View head) {
+    Matrix out = zeros(scratch, rows, padded_size(p));
+    for (long i = 0; i < count; i++) {
+        for (long j = 0; j < p->head_size; j += LANES) {
+            __builtin_prefetch(part(head, i + 8, j).at);
+            *(Floats *)element(out, i, j) = load(part(head, i, 0), j, p->head_size);
+        }
+    }
+    return out;
+}
+
+// Both sizes are rounded up to a multiple of 4.
+static Matrix transpose(float **scratch, long rows, long columns, Matrix source) {
+    Matrix out = room(scratch, round_up(columns, 4), round_up(rows, 4));
+    for (long i = 0; i < rows; i += 4) {
+        for (long j = 0; j < columns; j += 4) {
+            transpose_four(element(source, i, j), source.row_step, element(out, j, i), out.row_step);
+        }
+    }
+    return out;
+}
+
+// The bf16 numbers of one vector and then those of the next.
+INLINE Floats side_by_side(Floats first, Floats second) {
+#if CAN_PAIR
+    asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
+#endif
+    return first;
+}
+
+// A dense matrix as the operand of a product that sums over its columns.
+static Matrix by_columns(const Problem *p, float **scratch, long rows, Matrix source) {
+    if (!is_paired(p)) return source;
+    Matrix out = room(scratch, rows, source.row_step / 2);
+    Floats *vectors = (Floats *)source.at;
+    for (long i = 0; i < rows * out.row_step / LANES; i++) {
+        ((Floats *)out.at)[i] = side_by_side(vectors[2 * i], vectors[2 * i + 1]);
+    }
+    return out;
+}
+
+// The same for a sum over its rows.
+static Matrix by_rows(const Problem *p, float **scratch, long rows, Matrix source) {
+    if (!is_paired(p)) return source;
+    typedef uint16_t Pairs __attribute__((vector_size(4 * LANES)));
+    Pairs alternating;
+    UNROLLED for (int i = 0; i < LANES; i++) alternating[2 * i] = i, alternating[2 * i + 1] = LANES + i;
+    Matrix out = room(scratch, words(rows, 1), source.row_step);
+    for (long i = 0; i < rows; i += 2) {
+        for (long j = 0; j < source.row_step; j += LANES) {
+            Floats second = i + 1 < rows ? *(Floats *)element(source, i + 1, j) : (Floats){0};
+            Pairs both = (Pairs)side_by_side(*(Floats *)element(source, i, j), second);
+#if CAN_PAIR
+            both = __builtin_shuffle(both, alternating);
+#endif
+            *(Floats *)element(out, i / 2, j) = (Floats)both;
+        }
+    }
+    return out;
+}
+
+// A tile of queries or of their gradients, as the right operand of a sum over a head's columns.
+static Matrix across_lanes(const Problem *p, float **scratch, Matrix rows) {
+    Matrix operand = by_columns(p, scratch, QUERIES, rows);
+    return transpose(scratch, QUERIES, words(p->head_size, is_paired(p)), operand);
+}
+
+// A bound on what one head takes, in either direction.
+long attention_scratch_floats(const Problem *p) {
+    long width = padded_size(p);
+    return (p->longest + 1) * (6 * width + QUERIES) + QUERIES * (10 * width + 4 * KEYS + 2);
+}
+
+// Even, so that a block of keys starts at a pair.
 INLINE long first_key(const Problem *p, long query) {
-    return query < p->window ? 0 : query - p->window + 1;
+    return query < p->window ? 0 : (query - p->window + 1) / 2 * 2;
 }
 
 // Score `count` keys from `key` against the tile of queries from `query`; hidden ones get -inf.
+// The scale comes later, as it would round a query of bf16 a second time.
 static void score(const Problem *p, Matrix keys, long key, long count, Matrix queries_t, long query,
                   Matrix scores) {
-    multiply(count, QUERIES, p->head_size, from(keys, key, 0), queries_t, scores, 0);
+    multiply(p, count, QUERIES, p->head_size, from(keys, key, 0), queries_t, scores, 0);
     for (long j = 0; j < count; j++) {
         long first = key + j - query, end = first + p->window;  // the queries that see this key
         for (long i = 0; i < first; i++) *element(scores, j, i) = -INFINITY;
@@ -107,17 +185,19 @@ static void score(const Problem *p, Matrix keys, long key, long count, Matrix qu
 }
 
 static void forward_head(const Problem *p, long start, long length, long head, float *scratch) {
-    long size = p->head_size, column = head * size;
-    Matrix keys = take(&scratch, length, size), values = take(&scratch, length, size);
-    copy(length, size, from(p->key, start, head / p->group * size), 1, keys);
-    copy(length, size, from(p->value, start, head / p->group * size), 1, values);
+    long size = p->head_size, column = head * size, shared = head / p->group * size;
+    float to_base_2 = p->scale * M_LOG2E;
+    Matrix keys = load_head(p, &scratch, length, length, part(p->key, start, shared));
+    Matrix values = load_head(p, &scratch, length, length, part(p->value, start, shared));
+    keys = by_columns(p, &scratch, length, keys);
+    Matrix values_t = transposed(by_rows(p, &scratch, length, values));
     for (long query = 0; query < length; query += QUERIES) {
         long count = smaller(QUERIES, length - query), token = start + query;
         long first = first_key(p, query), seen = query + count - first;
         float *rest = scratch;
-        Matrix queries_t = take(&rest, size, QUERIES), output_t = take(&rest, size, QUERIES);
-        Matrix scores = dense(rest, QUERIES);
-        copy(count, size, from(p->query, token, column), p->scale * M_LOG2E, transposed(queries_t));
+        Matrix queries = load_head(p, &rest, QUERIES, count, part(p->query, token, column));
+        Matrix queries_t = across_lanes(p, &rest, queries);
+        Matrix output_t = zeros(&rest, padded_size(p), QUERIES), scores = room(&rest, seen, QUERIES);
 
         Floats top[QUERY_VECTORS], total[QUERY_VECTORS] = {0};
         for (int i = 0; i < QUERY_VECTORS; i++) top[i] = (Floats){0} - INFINITY;
@@ -131,78 +211,89 @@ static void forward_head(const Problem *p, long start, long length, long head, f
                 }
             }
         }
+        for (int i = 0; i < QUERY_VECTORS; i++) top[i] *= to_base_2;
         Dropout dropout = start_dropout(p, token, head);
         for (long key = 0; key < seen; key += KEYS) {
             long block = smaller(KEYS, seen - key);
             for (long j = key; j < key + block; j++) {
                 Floats *row = (Floats *)element(scores, j, 0);
                 for (int i = 0; i < QUERY_VECTORS; i++) {
-                    Floats weight = power_of_two(row[i] - top[i]);
+                    Floats weight = power_of_two(row[i] * to_base_2 - top[i]);
                     total[i] += weight;
                     row[i] = drop(&dropout, weight);
                 }
             }
-            Matrix values_t = transposed(from(values, first + key, 0));
-            multiply(size, QUERIES, block, values_t, from(scores, key, 0), output_t, 1);
+            float *spare = rest;
+            multiply(p, size, QUERIES, block, from(values_t, 0, words(first + key, is_paired(p))),
+                     by_rows(p, &spare, block, from(scores, key, 0)), output_t, 1);
         }
+        Matrix output = transpose(&rest, padded_size(p), count, output_t);
         for (long i = 0; i < count; i++) {
             float sum = total[i / LANES][i % LANES];
-            *element(p->log_totals, token + i, head) = top[i / LANES][i % LANES] + log2f(sum);
-            copy(1, size, from(transposed(output_t), i, 0), kept_scale(p) / sum,
-                 from(p->output, token + i, column));
+            *(float *)part(p->log_totals, token + i, head).at = top[i / LANES][i % LANES] + log2f(sum);
+            store_rows(1, size, from(output, i, 0), kept_scale(p) / sum,
+                       part(p->output, token + i, column));
         }
     }
 }
 
 static void backward_head(const Problem *p, long start, long length, long head, float *scratch) {
-    long size = p->head_size, width = round_up(size, TILE_COLUMNS), column = head * size;
-    Matrix keys = take(&scratch, length, size), values = take(&scratch, length, size);
-    Matrix d_keys = take(&scratch, length, width), d_values = take(&scratch, length, width);
-    Matrix scores = take(&scratch, KEYS, QUERIES), d_scores = take(&scratch, KEYS, QUERIES);
-    copy(length, size, from(p->key, start, head / p->group * size), 1, keys);
-    copy(length, size, from(p->value, start, head / p->group * size), 1, values);
+    long size = p->head_size, width = padded_size(p);
+    long column = head * size, shared = head / p->group * size;
+    float to_base_2 = p->scale * M_LOG2E, kept = kept_scale(p);
+    Matrix keys = load_head(p, &scratch, length, length, part(p->key, start, shared));
+    Matrix values = load_head(p, &scratch, length, length, part(p->value, start, shared));
+    Matrix keys_t = transposed(by_rows(p, &scratch, length, keys));
+    keys = by_columns(p, &scratch, length, keys), values = by_columns(p, &scratch, length, values);
+    Matrix d_keys = zeros(&scratch, length, width), d_values = zeros(&scratch, length, width);
+    Matrix scores = room(&scratch, KEYS, QUERIES), d_scores = room(&scratch, KEYS, QUERIES);
     for (long query = 0; query < length; query += QUERIES) {
         long count = smaller(QUERIES, length - query), token = start + query;
         float *rest = scratch;
-        Matrix queries = take(&rest, QUERIES, width), queries_t = take(&rest, size, QUERIES);
-        Matrix d_output = take(&rest, QUERIES, width), d_output_t = take(&rest, size, QUERIES);
-        Matrix d_queries_t = take(&rest, size, QUERIES);
-        float *log_total = take(&rest, 1, QUERIES).at, *expected = take(&rest, 1, QUERIES).at;
-        copy(count, size, from(p->query, token, column), p->scale * M_LOG2E, queries);
-        copy(count, size, from(p->d_output, token, column), kept_scale(p), d_output);
-        copy(count, size, queries, 1, transposed(queries_t));
-        copy(count, size, d_output, 1, transposed(d_output_t));
+        Matrix queries = load_head(p, &rest, QUERIES, count, part(p->query, token, column));
+        Matrix d_output = load_head(p, &rest, QUERIES, count, part(p->d_output, token, column));
+        float *log_total = zeros(&rest, 1, QUERIES).at, *expected = zeros(&rest, 1, QUERIES).at;
         for (long i = 0; i < count; i++) {
-            float *output = element(p->output, token + i, column), sum = 0;
-            float *gradient = element(p->d_output, token + i, column);
-#pragma omp simd reduction(+ : sum)
-            for (long j = 0; j < size; j++) sum += output[j] * gradient[j];
-            expected[i] = sum;
-            log_total[i] = *element(p->log_totals, token + i, head);
+            Floats sums = {0};
+            for (long j = 0; j < size; j += LANES) {
+                Floats output = load(part(p->output, token + i, column), j, size);
+                sums += output * *(Floats *)element(d_output, i, j);
+            }
+            expected[i] = lane_sum(sums);
+            log_total[i] = *(float *)part(p->log_totals, token + i, head).at;
         }
+        Matrix queries_t = across_lanes(p, &rest, queries);
+        Matrix d_output_t = across_lanes(p, &rest, d_output);
+        Matrix d_queries_t = zeros(&rest, width, QUERIES);
+        queries = by_rows(p, &rest, count, queries), d_output = by_rows(p, &rest, count, d_output);
 
         Dropout dropout = start_dropout(p, token, head);
         for (long key = first_key(p, query); key < query + count; key += KEYS) {
             long block = smaller(KEYS, query + count - key);
             score(p, keys, key, block, queries_t, query, scores);
-            multiply(block, QUERIES, size, from(values, key, 0), d_output_t, d_scores, 0);
+            multiply(p, block, QUERIES, size, from(values, key, 0), d_output_t, d_scores, 0);
             for (long j = 0; j < block; j++) {
                 Floats *row = (Floats *)element(scores, j, 0);
                 Floats *d_row = (Floats *)element(d_scores, j, 0);
                 for (int i = 0; i < QUERY_VECTORS; i++) {
-                    Floats weight = power_of_two(row[i] - ((Floats *)log_total)[i]);
+                    Floats weight = power_of_two(row[i] * to_base_2 - ((Floats *)log_total)[i]);
                     row[i] = drop(&dropout, weight);
-                    d_row[i] = d_row[i] * row[i] - weight * ((Floats *)expected)[i];
+                    d_row[i] = d_row[i] * kept * row[i] - weight * ((Floats *)expected)[i];
                 }
             }
-            multiply(block, width, count, scores, d_output, from(d_values, key, 0), 1);
-            multiply(block, width, count, d_scores, queries, from(d_keys, key, 0), 1);
-            multiply(size, QUERIES, block, transposed(from(keys, key, 0)), d_scores, d_queries_t, 1);
+            float *spare = rest;
+            multiply(p, block, width, count, by_columns(p, &spare, block, scores), d_output,
+                     from(d_values, key, 0), 1);
+            multiply(p, block, width, count, by_columns(p, &spare, block, d_scores), queries,
+                     from(d_keys, key, 0), 1);
+            multiply(p, size, QUERIES, block, from(keys_t, 0, words(key, is_paired(p))),
+                     by_rows(p, &spare, block, d_scores), d_queries_t, 1);
         }
-        copy(count, size, transposed(d_queries_t), p->scale, from(p->d_query, token, column));
+        store_rows(count, size, transpose(&rest, width, count, d_queries_t), p->scale,
+                   part(p->d_query, token, column));
     }
-    copy(length, size, d_keys, M_LN2, from(p->d_key, start, column));
-    copy(length, size, d_values, 1, from(p->d_value, start, column));
+    store_rows(length, size, d_keys, p->scale, part(p->d_key, start, column));
+    store_rows(length, size, d_values, kept, part(p->d_value, start, column));
 }
 
 // `scratch` holds attention_scratch_floats for each thread.

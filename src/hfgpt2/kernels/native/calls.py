@@ -23,18 +23,65 @@ def _floats(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
+def takes(tensor: Tensor) -> bool:
+    """Whether `gelu` and `cross_entropy` can run on it here."""
+    return tensor.is_cpu and tensor.dtype in library.DTYPES and library.obstacle() is None
+
+
+def multiplies(dtype: torch.dtype) -> bool:
+    if dtype not in library.DTYPES or library.obstacle():
+        return False
+    return dtype == torch.float32 or bool(library.load().multiplies_bf16())
+
+
 @torch.compiler.disable
-def matmul(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """left @ right, or that added to a contiguous matrix in place. No autograd."""
-    (rows, depth), columns = left.shape, right.shape[1]
-    out = _floats(rows, columns) if add_to is None else add_to
-    if not 0 < depth == len(right) or out.shape != (rows, columns) or not out.is_contiguous():
+def matmul(
+    left: Tensor, right: Tensor, add_to: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """left @ right + bias, or left @ right added in place to a contiguous matrix of fp32.
+    Sums are in fp32. No autograd."""
+    (rows, depth), columns, code = left.shape, right.shape[1], library.load()
+    if left.dtype != right.dtype or not multiplies(left.dtype):
+        raise TypeError(f"expected fp32, or bf16 where it runs, not {left.dtype} and {right.dtype}")
+    if add_to is None:
+        dtype = left.dtype if depth <= code.matmul_bf16_output_depth() else torch.float32
+        out = left.new_empty(rows, columns, dtype=dtype)
+        base = None if bias is None else bias.float().contiguous().expand(rows, columns)
+    else:
+        out = base = add_to
+    is_fp32 = base is None or base.dtype == torch.float32
+    fits = 0 < depth == len(right) and out.shape == (rows, columns) and out.is_contiguous()
+    if not fits or not is_fp32:
         raise ValueError(f"cannot multiply {left.shape} by {right.shape} into {out.shape}")
-    code, add = library.load(), add_to is not None
-    scratch = _floats(code.matmul_scratch_floats())
-    matrices = map(Matrix.of, (left, right, out))
-    code.matmul(rows, columns, depth, *matrices, add, scratch.data_ptr(), torch.get_num_threads())
+    threads = torch.get_num_threads()
+    scratch = _floats(code.matmul_scratch_floats(threads))
+    matrices = (Matrix() if each is None else Matrix.of(each) for each in (left, right, base, out))
+    code.matmul(rows, columns, depth, *matrices, scratch.data_ptr(), threads)
+    return out.to(left.dtype) if add_to is None else out
+
+
+@torch.compiler.disable
+def gelu(values: Tensor, incoming: Tensor | None = None) -> Tensor:
+    """The tanh GELU or, given the gradient of that, the gradient of the values. No autograd."""
+    row, out = values.contiguous().view(1, -1), values.new_empty(values.shape)
+    grad = None if incoming is None else incoming.contiguous().view(row.shape)
+    matrices = (Matrix() if m is None else Matrix.of(m) for m in (row, grad, out.view(1, -1)))
+    library.load().gelu(out.numel(), *matrices, torch.get_num_threads())
     return out
+
+
+@torch.compiler.disable
+def cross_entropy(logits: Tensor, targets: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient, which overwrites contiguous logits. Targets and losses are
+    [rows, 1]. The columns from `vocabulary` on are padding."""
+    logits, code, threads = logits.contiguous(), library.load(), torch.get_num_threads()
+    (rows, columns), targets = logits.shape, targets.long().reshape(len(logits)).contiguous()
+    if vocabulary > columns or ((targets < 0) | (targets >= vocabulary)).any():
+        raise RuntimeError(f"a target is out of bounds for a vocabulary of {vocabulary}")
+    losses, scratch = _floats(rows, 1), _floats(threads, code.cross_entropy_scratch_floats(columns))
+    pointers = (tensor.data_ptr() for tensor in (targets, losses, scratch))
+    code.cross_entropy(rows, columns, vocabulary, Matrix.of(logits), *pointers, threads)
+    return losses, logits
 
 
 class _Problem(ctypes.Structure):
@@ -52,7 +99,7 @@ class _Problem(ctypes.Structure):
 @torch.compiler.disable
 def _run(settings: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
     """Inputs and outputs together are the first matrices of _Problem, or all of them."""
-    rows = [tensor.flatten(1).float() for tensor in inputs]
+    rows = [tensor.flatten(1) for tensor in inputs]
     rows = [tensor if tensor.stride(1) == 1 else tensor.contiguous() for tensor in rows]
     rows += [tensor.flatten(1) for tensor in outputs]
     problem = ctypes.byref(_Problem(*map(Matrix.of, rows), **settings))
@@ -64,9 +111,8 @@ def _run(settings: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: dict[str, Any]) -> Tensor:
-        output, log_totals = _floats(*q.shape), _floats(*q.shape[:2])
+        output, log_totals = q.new_empty(q.shape), _floats(*q.shape[:2])
         _run(settings, [q, k, v], [output, log_totals])
-        output = output.to(q.dtype)
         ctx.save_for_backward(q, k, v, output, log_totals)
         ctx.settings = settings
         return output
@@ -74,7 +120,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [_floats(*grad.shape) for _ in "qkv"]
+        grads = [grad.new_empty(grad.shape) for _ in "qkv"]
         _run(ctx.settings, [*ctx.saved_tensors, grad], grads)
         if (group := ctx.settings["group"]) > 1:
             grads[1:] = (each.unflatten(1, (-1, group)).sum(2) for each in grads[1:])
@@ -100,6 +146,8 @@ def attention(
         raise ValueError(f"documents of {lengths} do not fit {query.shape} and {key.shape}")
     if window is not None and window < 1:
         raise ValueError(f"a window of {window} holds no key")
+    if not scale > 0:
+        raise ValueError(f"scores cannot be scaled by {scale}")
     settings = {
         "borders": (ctypes.c_long * (len(lengths) + 1))(0, *accumulate(lengths)),
         "documents": len(lengths),
@@ -112,4 +160,6 @@ def attention(
         "scale": scale,
         "dropout": dropout,
     }
-    return _Attention.apply(query, key, value, settings)
+    is_bf16 = query.dtype == key.dtype == value.dtype == torch.bfloat16
+    inputs = (tensor if is_bf16 else tensor.float() for tensor in (query, key, value))
+    return _Attention.apply(*inputs, settings).to(query.dtype)

@@ -17,27 +17,30 @@ from torch import Tensor
 from hfgpt2.storage import atomic
 
 _SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
-_FLAGS = ["-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+_FLAGS = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-shared", "-fPIC"]
 _VECTOR_FLAGS = {
     "AVX2": ["-DLANES=8", "-mavx2", "-mfma", "-mtune=haswell"],
     "AVX512": ["-DLANES=16", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mfma"],
 }
+_BF16_FLAG = "-DAVX512_BF16"
+DTYPES = (torch.float32, torch.bfloat16)
 
 
 class Matrix(ctypes.Structure):
-    """A view of a 2-D fp32 tensor, which the caller keeps alive."""
+    """The View of views.h. The caller keeps its tensor alive. Without arguments it is none."""
 
     _fields_ = (
         ("at", ctypes.c_void_p),
         ("row_step", ctypes.c_long),
         ("column_step", ctypes.c_long),
+        ("is_bf16", ctypes.c_long),
     )
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Matrix":
-        if not tensor.is_cpu or tensor.dtype != torch.float32 or tensor.ndim != 2:
-            raise TypeError(f"expected a matrix of fp32 on the CPU, not {tensor.type()}")
-        return cls(tensor.data_ptr(), *tensor.stride())
+        if not tensor.is_cpu or tensor.dtype not in DTYPES or tensor.ndim != 2:
+            raise TypeError(f"expected a matrix of fp32 or bf16 on the CPU, not {tensor.type()}")
+        return cls(tensor.data_ptr(), *tensor.stride(), tensor.dtype == torch.bfloat16)
 
 
 def cache_path(identity: object, suffix: str) -> Path:
@@ -83,15 +86,23 @@ def own_vector_flags() -> list[str]:
 def build(vector_flags: list[str]) -> ctypes.CDLL:
     library = compile_c(_SOURCES, vector_flags)
     count, pointer = ctypes.c_long, ctypes.c_void_p
-    library.matmul.argtypes = [count, count, count, Matrix, Matrix, Matrix, count, pointer, count]
+    library.matmul.argtypes = [*[count] * 3, *[Matrix] * 4, pointer, count]
     library.attention.argtypes = [pointer, count, pointer, count]
-    library.matmul_scratch_floats.restype = library.attention_scratch_floats.restype = count
+    library.gelu.argtypes = [count, *[Matrix] * 3, count]
+    library.cross_entropy.argtypes = [*[count] * 3, Matrix, *[pointer] * 3, count]
+    library.matmul_scratch_floats.argtypes = library.cross_entropy_scratch_floats.argtypes = [count]
+    for name in ("matmul", "attention", "cross_entropy"):
+        getattr(library, f"{name}_scratch_floats").restype = count
     return library
+
+
+def has_bf16_instructions() -> bool:
+    return "-mavx512f" in own_vector_flags() and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 @cache
 def load() -> ctypes.CDLL:
-    return build(own_vector_flags())
+    return build([*own_vector_flags(), *[_BF16_FLAG] * has_bf16_instructions()])
 
 
 @cache

@@ -4,6 +4,7 @@
 // step, or keeps them in a heap that aligned blocks fragment. Here spare pages are remapped to
 // wherever they are wanted, so the process never holds more of them than its tensors once did.
 #include <c10/core/CPUAllocator.h>
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -109,4 +110,11 @@ void release(void *data) { recycler->take_back(data); }
 
 }  // namespace
 
-extern "C" void recycle_pages() { c10::SetCPUAllocator(recycler); }
+extern "C" void recycle_pages() {
+    c10::SetCPUAllocator(recycler);
+#ifdef __GLIBC__
+    // A temporary just under a page would be returned to the kernel, and faulted in, at each use.
+    mallopt(M_MMAP_THRESHOLD, 2 * PAGE);
+    mallopt(M_TRIM_THRESHOLD, 16 * PAGE);
+#endif
+}

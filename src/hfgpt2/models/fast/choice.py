@@ -141,19 +141,22 @@ def choose_kernels(
         choice = replace(choice, compiled=_should_compile(config, settings, device, planned_tokens))
     elif settings.torch_compile:
         logger.warning("--torch_compile has no effect: it serves only %s.", families.TITLES)
-    compare_libraries = not choice.compiled and _compares_libraries(config, settings, device)
-    if compare_libraries:
+    if not choice.compiled and _compares_libraries(config, settings, device):
         choice = replace(choice, matmul=fastest_library(dtype))
     if not has_our_attention:
-        return choice
+        return _noting_missing_c(choice, device)
     head_size, plain = families.head_size(config), not isolated and has_plain_attention(config)
     kernel = _attention_kernel(settings.attention, device, dtype, head_size, plain)
     choice = replace(choice, attention=kernel, head_size=head_size)
-    wants_c = choice.attention == "tiled" or (compare_libraries and dtype == torch.float32)
-    if wants_c and (reason := native_library.obstacle()):
-        logger.warning("Using somewhat slower kernels written in PyTorch: %s.", reason)
     if settings.attention == "flash" and device.type == "cuda":
         _note_slower_gpu_attention(choice, device, dtype)
+    return _noting_missing_c(choice, device)
+
+
+def _noting_missing_c(choice: KernelChoice, device: torch.device) -> KernelChoice:
+    wants_c = choice.attention == "tiled" or (choice.fused_kernels and device.type == "cpu")
+    if wants_c and (reason := native_library.obstacle()):
+        logger.warning("Using somewhat slower kernels written in PyTorch: %s.", reason)
     return choice
 
 
@@ -210,13 +213,14 @@ def _layer_choice(
     if settings.torch_compile:
         logger.warning("--torch_compile has no effect: it serves --task clm only.")
     is_eager = settings.attention == "eager" or config.model_type == "gpt_neo"
-    return KernelChoice(
+    choice = KernelChoice(
         attention="eager" if is_eager else "sdpa",
         checkpointing="full" if settings.checkpointing == "full" else "off",
         stock=True,
         fused_kernels=settings.fused_kernels,
         matmul=fastest_library(dtype) if _compares_libraries(config, settings, device) else "torch",
     )
+    return _noting_missing_c(choice, device)
 
 
 def stock_choice(
