@@ -18,5 +18,5 @@ gpu: install
 install: .venv/installed
 
 .venv/installed: pyproject.toml requirements.txt requirements-dev.txt
-	$(PYTHON) scripts/install.py
-	touch $@
+	@$(PYTHON) scripts/install.py
+	@touch $@

@@ -5,6 +5,7 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parents[1]
 OLDEST_TORCH, TOO_NEW_TORCH = "2.11", "2.15"
@@ -43,11 +44,40 @@ def requirements(folder: Path) -> list[str]:
     return [pin for pin in pins if not pin.startswith(("torch==", "triton=="))]
 
 
+def run_logged(command: "list[str | Path]", log: Path) -> bool:
+    with log.open("ab") as file:
+        return subprocess.call(command, stdout=file, stderr=subprocess.STDOUT) == 0
+
+
+def fail(log: Path, advice: str) -> NoReturn:
+    sys.exit(f"{log.read_text(errors='replace')}\nThe installation failed. {advice}")
+
+
+def add_pip(folder: Path, log: Path) -> None:
+    """Colab's and Debian's Pythons come without ensurepip, but their own pip can do its job."""
+    python = folder / "bin" / "python"
+    ways: list[list[str | Path]] = [
+        [python, "-m", "ensurepip", "--default-pip"],
+        [sys.executable, "-m", "pip", "--python", python, "install", "pip"],
+    ]
+    if not any(run_logged(way, log) and (folder / "bin" / "pip").exists() for way in ways):
+        fail(log, "This Python needs ensurepip (apt install python3-venv), or pip 22.3 or later.")
+
+
+def install(folder: Path) -> None:
+    log, pip = folder / "install.log", folder / "bin" / "pip"
+    print(f"Installing into {folder}, which takes a few minutes. See {log}.", flush=True)
+    log.unlink(missing_ok=True)
+    if not pip.exists():
+        venv.create(folder, symlinks=True)
+        add_pip(folder, log)
+    if not run_logged([pip, "install", *requirements(folder), "--editable", ROOT], log):
+        fail(log, f"pip's output is above, and in {log}.")
+
+
 if __name__ == "__main__":
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("hfgpt2 needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")
-    folder = ROOT / ".venv"
-    if not (folder / "bin" / "pip").exists():
-        venv.create(folder, symlinks=True, with_pip=True)
-    install = [folder / "bin" / "pip", "install", *requirements(folder), "--editable", ROOT]
-    sys.exit(subprocess.call(install))
+    if sys.platform == "win32":
+        sys.exit("hfgpt2 needs Linux. Run `wsl --install` in PowerShell, and install it in WSL.")
+    install(ROOT / ".venv")

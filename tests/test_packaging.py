@@ -1,17 +1,22 @@
-import importlib.util
 import json
 import os
 import re
 import subprocess
 import sys
+import sysconfig
 import tomllib
+import venv
 import zipfile
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 
+from hfgpt2.cli import COMMANDS
+from scripts import install
 from tests.support import launch, runs, tiny
 
 
@@ -61,8 +66,6 @@ def test_every_dependency_has_a_pin_in_its_range():
     ],
 )
 def test_installing_keeps_a_supported_cuda_torch(tmp_path, monkeypatch, version, cuda, is_kept):
-    spec = importlib.util.spec_from_file_location("install", tiny.ROOT / "scripts" / "install.py")
-    spec.loader.exec_module(install := importlib.util.module_from_spec(spec))
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     monkeypatch.setattr(torch.version, "cuda", cuda)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
@@ -73,6 +76,64 @@ def test_installing_keeps_a_supported_cuda_torch(tmp_path, monkeypatch, version,
     finds_torch = "import importlib.util as u; print(u.find_spec('torch'))"
     found = subprocess.check_output([tmp_path / "bin" / "python", "-c", finds_torch], text=True)
     assert (torch.__file__ in found) == is_kept
+
+
+@pytest.mark.parametrize("exit_code", [0, 1])
+def test_pips_output_is_shown_only_if_it_fails(tmp_path, monkeypatch, capfd, exit_code):
+    pip = tmp_path / "bin" / "pip"
+    pip.parent.mkdir()
+    pip.write_text(f"#!/bin/sh\necho Collecting; echo Warning >&2; exit {exit_code}")
+    pip.chmod(0o755)
+    monkeypatch.setattr(install, "cuda_torch_folder", lambda: None)
+    failure = pytest.raises(SystemExit, match=r"^Collecting\nWarning\n\nThe installation failed")
+    with failure if exit_code else nullcontext():
+        install.install(tmp_path)
+    assert (tmp_path / "install.log").read_text() == "Collecting\nWarning\n"
+    shown = capfd.readouterr()
+    assert (len(shown.out.splitlines()), shown.err) == (1, "")
+
+
+@pytest.mark.slow
+def test_installing_does_without_ensurepip(tmp_path, monkeypatch):
+    wheels = Path(pytest.importorskip("ensurepip").__file__).with_name("_bundled")
+    wheels = sysconfig.get_config_var("WHEEL_PKG_DIR") or wheels  # where Debian keeps them
+    (tmp_path / "ensurepip.py").write_text("raise ImportError('No module named ensurepip')")
+    variables = {"PYTHONPATH": tmp_path, "PIP_NO_INDEX": 1, "PIP_FIND_LINKS": wheels}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    folder, log = tmp_path / "env", tmp_path / "log"
+    venv.create(folder, symlinks=True)
+    install.add_pip(folder, log)
+    assert "No module named ensurepip" in log.read_text()
+    assert str(folder) in subprocess.check_output([folder / "bin" / "pip", "-V"], text=True)
+
+
+AS_ON_WINDOWS = """
+import signal, sys
+import psutil, tqdm  # which choose their platform's code as they are imported
+sys.platform = "win32"
+sys.modules.update(fcntl=None, resource=None)
+del signal.SIGPIPE, signal.SIGKILL, signal.SIGHUP
+
+import hfgpt2
+from hfgpt2.cli import COMMANDS, main
+for words in (["train", "--help"], *([name] for name in COMMANDS)):
+    try:
+        main(words)
+    except SystemExit as ended:
+        print("exit", ended.code)
+for name in ("train", "load"):
+    try:
+        getattr(hfgpt2, name)
+    except hfgpt2.errors.RunError as error:
+        print(error, file=sys.stderr)
+"""
+
+
+def test_on_windows_every_command_points_to_wsl():
+    done = launch.run_command(sys.executable, "-c", AS_ON_WINDOWS).ok()
+    assert re.findall(r"^exit (\d)", done.stdout, re.M) == ["0", *["1"] * len(COMMANDS)]
+    assert done.stderr.count("`wsl --install`") == len(COMMANDS) + 2
 
 
 def test_a_reader_that_stops_early_gets_no_traceback():

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 from hfgpt2 import __version__, messages
-from hfgpt2.errors import RunError, UserError
+from hfgpt2.errors import RunError, UserError, refuse_windows
 from hfgpt2.parallel import launcher
 from hfgpt2.settings.commands.usages import USAGES
 from hfgpt2.settings.sources.suggestions import suggestion
@@ -76,6 +76,7 @@ def _dispatch(words: list[str]) -> None:
         print(__version__)
     elif words[0] in COMMANDS:
         USAGES[words[0]]().screen(words[1:])
+        refuse_windows()
         _load(words[0]).main(words[1:])
     else:
         raise UserError(

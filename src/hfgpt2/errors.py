@@ -1,6 +1,7 @@
 """Failures that the command line reports as one message, without a traceback."""
 
 import errno
+import sys
 from collections.abc import Iterator
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -20,6 +21,16 @@ class UserError(RunError):
 
 class Diverged(RunError):
     """The loss, a weight or the gradients are no longer finite."""
+
+
+def refuse_windows() -> None:
+    """Before the imports that would fail there: runs rely on POSIX locks, signals and renames."""
+    if sys.platform == "win32":
+        raise RunError(
+            "this needs Linux, and does not run on Windows itself. Run `wsl --install` in "
+            "PowerShell, and install hfgpt2 inside WSL, which can use your GPU: "
+            "https://learn.microsoft.com/windows/wsl/install"
+        )
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
