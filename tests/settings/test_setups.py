@@ -42,6 +42,10 @@ def test_a_users_json_gives_all_three_its_batch_optimizer_and_schedule(tmp_path,
     assert [settings.zero_stage for settings in (baseline, stock, optimized)] == [0, 2, 2]
 
 
+def test_the_timed_samples_have_one_length():
+    assert [settings.run.sample_stops_at_end for settings in resolved()] == [False] * 3
+
+
 def test_other_spellings_of_speed_flags_reach_only_the_right_runs():
     baseline, stock, optimized = resolved(
         "--deepspeed_config", "zero2", "--bf16", "--gradient_checkpointing", "--no_cuda",

@@ -15,7 +15,7 @@ from transformers.integrations import TensorBoardCallback, WandbCallback
 
 import hfgpt2
 from hfgpt2.errors import UserError
-from tests.support import answers, launch, runs
+from tests.support import answers, launch, runs, tiny
 
 PROMPT = "<b> The"
 FLAGS = {
@@ -71,6 +71,20 @@ def test_samples_reach_the_log_and_the_trackers_and_change_nothing(train, caplog
     ]
     assert [page["train/global_step"] for page in pages] == list(samples)
     assert ">&lt;b&gt; The" in pages[0]["train/sample"]
+
+
+def test_a_sample_stops_at_the_end_token_unless_it_is_timed(train, tokenizer, tmp_path):
+    model = tiny.gpt2()
+    with torch.no_grad():
+        model.transformer.ln_f.bias += 1
+        model.transformer.wte.weight[tokenizer.eos_token_id] += 1
+    model.save_pretrained(tmp_path / "ending")
+    tokenizer.save_pretrained(tmp_path / "ending")
+    flags = {"model_name_or_path": tmp_path / "ending", "max_steps": 1, "learning_rate": 1e-6}
+    assert train("stopped", **flags).sample == PROMPT
+    timed = train("timed", **flags, sample_stops_at_end=False).metrics
+    tokens = timed["generation_tokens_per_second"] * timed["generation_latency_seconds"]
+    assert tokens == pytest.approx(FLAGS["sample_tokens"])
 
 
 def test_a_run_outlives_samples_that_fail(train, caplog, monkeypatch):

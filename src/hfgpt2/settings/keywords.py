@@ -28,6 +28,7 @@ class TrainKeywords(TypedDict, total=False):
     time_budget: str | None
     prompt: str
     sample_tokens: int
+    sample_stops_at_end: bool
     sample_steps: float | None
     keep_deepspeed_engine: bool
 

@@ -32,6 +32,9 @@ class RunSettings:
     time_budget: str | None = flag(None, "fit the run into this time: 12h, 90m, 1h30m, 12:00:00")
     prompt: str = flag("", "how a sample begins, or what it answers", verbatim=True)
     sample_tokens: int = flag(40, "the length of a sample; 0 for none after training")
+    sample_stops_at_end: bool = flag(
+        True, "end a sample at the end-of-text token; false always writes all of --sample_tokens"
+    )
     sample_steps: float | None = flag(
         None, "steps between samples during training, or a share of the run if below 1"
     )

@@ -72,9 +72,15 @@ def read_serving(usage: Usage, argv: list[str]) -> dict[str, Any]:
     return given
 
 
-def parse_serving(argv: list[str], prog: str, description: str, *sections: type) -> list[Any]:
+def parse_serving(
+    argv: list[str],
+    prog: str,
+    description: str,
+    *sections: type,
+    most_used: Mapping[str, str] | None = None,
+) -> list[Any]:
     """One instance of each section."""
-    given = read_serving(serving_usage(prog, description, *sections), argv)
+    given = read_serving(serving_usage(prog, description, *sections, most_used=most_used), argv)
     return [build_section(section, given) for section in sections]
 
 

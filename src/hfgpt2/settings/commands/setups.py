@@ -9,6 +9,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.settings.shipped import shipped
+from hfgpt2.settings.sources.command_line import words_for
 from hfgpt2.settings.task import DEFAULT_TASK
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,9 @@ def setup_flags(settings: Settings, folder: Path) -> dict[str, list[str]]:
         "stock": stock | optimizer | {"attention": "sdpa"},
         "baseline": stock | baseline,
     }
-    return {name: _words(values | {"output_dir": folder / name}) for name, values in setups.items()}
+    return {
+        name: words_for(values | {"output_dir": folder / name}) for name, values in setups.items()
+    }
 
 
 def refuse_pipes(data: DataSettings, why: str) -> None:
@@ -84,6 +87,7 @@ def _shared_values(settings: Settings) -> dict[str, Any]:
         "do_train": True,
         "do_eval": True,
         "precision": settings.precision,
+        "sample_stops_at_end": False,  # the three samples are timed, so they have one length
         "save_strategy": "no",
         "resume_from_checkpoint": "false",
     }
@@ -98,13 +102,3 @@ def _baseline_json(settings: Settings) -> str:
     if settings.json_adam == "adam":
         carried["optimizer"] = {"type": "Adam", "params": {"adam_w_mode": False}}
     return json.dumps(json.loads(path.read_bytes()) | carried) if carried else str(path)
-
-
-def _words(values: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in values.items():
-        items = value if isinstance(value, tuple | list) else [value]
-        texts = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
-        # The equals sign lets a value begin with a dash.
-        words += [f"--{name}={texts[0]}"] if len(texts) == 1 else [f"--{name}", *texts]
-    return words

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import logging
 import re
 import sys
@@ -179,6 +180,17 @@ def _help(flag: Flag) -> str:
         return argparse.SUPPRESS
     shown = "" if flag.default in (None, (), "") or flag.default is False else f" [{flag.default}]"
     return (flag.help + shown).replace("%", "%%")
+
+
+def words_for(values: Mapping[str, object]) -> list[str]:
+    """The command line that gives these values."""
+    words = []
+    for name, value in values.items():
+        items = value if isinstance(value, tuple | list) else [value]
+        texts = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
+        # The equals sign lets a value begin with a dash.
+        words += [f"--{name}={texts[0]}"] if len(texts) == 1 else [f"--{name}", *texts]
+    return words
 
 
 def all_flags(*sections: type) -> dict[str, Flag]:

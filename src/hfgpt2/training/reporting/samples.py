@@ -100,7 +100,7 @@ class Samples:
             Dialogue(run.prompt).as_chat() if chat else run.prompt,
             max_new_tokens=run.sample_tokens,
             seed=self._settings.trainer.seed,
-            stop_at_end=self._task.learns_rows,  # an answer should end by itself
+            stop_at_end=run.sample_stops_at_end,
             synced=self._is_sharded,
             fused_kernels=fused_kernels,
             chat=chat,
