@@ -23,7 +23,7 @@ LAYERS = [
     ["settings"],
     ["parallel.launcher"],
     ["compat"],
-    ["errors", "notes", "_moved", "__version__"],
+    ["errors", "notes", "wording", "_moved", "__version__"],
 ]
 ROWS = {package: row for row, packages in enumerate(LAYERS) for package in packages}
 
