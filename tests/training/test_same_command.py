@@ -1,6 +1,7 @@
 """The same command goes on, from the newest checkpoint, and never trains twice."""
 
 import os
+import shlex
 import shutil
 import signal
 from functools import partial
@@ -12,7 +13,7 @@ from hfgpt2.reports import comparison
 from hfgpt2.storage.run_files import splits_without_run_files, without_run_files
 from hfgpt2.training.reporting.results import write_results
 from hfgpt2.training.resume import identity, in_place, output_folder
-from tests.support import faults, launch, runs, saved
+from tests.support import faults, launch, runs, saved, tiny
 from tests.support.hub import CHECKPOINTS, LoopbackHub
 
 SHORT = ("--max_steps", 2)
@@ -228,3 +229,21 @@ def test_the_hub_against_a_newer_or_another_local_run(machine):
     assert machine.latest() == b"checkpoint-5"
     done = machine("b", "--overwrite_output_dir", stop_after=6)
     assert "step 6:" in done.stderr and "step 5:" not in done.stderr
+
+
+def test_more_data_for_a_finished_run_leads_to_a_new_run_from_its_model(text_file, tmp_path):
+    (tmp_path / "more text.txt").write_text(tiny.prose(5_000))
+    recipe = {"model_type": "gpt2", "config_overrides": "n_layer=1,n_embd=16,n_head=2"}
+    recipe |= {"train_tokenizer": 300, "block_size": 32, "max_steps": 1, "sample_tokens": 0}
+    words = ["train", "--recipe", runs.write_json(tmp_path / "r.json", recipe), "--do_train"]
+    words += ["--output_dir", "out", "--token", "hf_secret", "--train_file"]
+    launch.run(*words, text_file, cwd=tmp_path).ok()
+
+    refused = launch.run(*words, "more text.txt", cwd=tmp_path).refused("start a new run from it")
+    before, command, after = refused.stderr.partition("hfgpt2: ")[2].split("\n\n")
+    assert "--overwrite_output_dir" in after and "--overwrite" not in before + command
+    assert "hf_secret" not in command
+    launch.run(*shlex.split(command)[1:], cwd=tmp_path).ok()
+    record = launch.read_json(tmp_path / "out-2" / "run.json")
+    assert record["base_model"] == str(tmp_path / "out")
+    assert (record["settings"]["train_file"], record["steps"]) == (["more text.txt"], 1)

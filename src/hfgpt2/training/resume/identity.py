@@ -164,6 +164,12 @@ def changes(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(changed))
 
 
+def has_other_data(stored: dict[str, Any], current: dict[str, Any]) -> bool:
+    """Whether the data differs, while the model to start from does not."""
+    differs = {name for name, value in current.items() if stored.get(name, value) != value}
+    return _DATA in differs and differs.isdisjoint((_MODEL, _WEIGHTS))
+
+
 def _model_files(path: Path) -> list[Path]:
     patterns = ("config.json", "model*.safetensors", "pytorch_model*.bin", "adapter_*")
     return [path] if path.is_file() else sorted(f for p in patterns for f in path.glob(p))

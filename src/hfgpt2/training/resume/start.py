@@ -21,12 +21,15 @@ from hfgpt2.training.resume import in_place, output_folder
 from hfgpt2.training.resume.decay import before_decay
 from hfgpt2.training.resume.identity import (
     changes,
+    has_other_data,
     identity,
     validation_mark,
     with_data_of,
     with_start_of,
 )
 from hfgpt2.training.resume.run_state import RunState
+from hfgpt2.training.resume.sequel import sequel_command
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +87,9 @@ class _Chooser:
         has_config = any((self.folder / name).exists() for name in ("config.json", ADAPTER_CONFIG))
         has_model = record.get("status") == "finished" and has_config
         if has_model and (changed := self._changes(record)):
+            stored = record["identity"]
+            if has_other_data(stored, with_data_of(stored, self.identity, self.corpus)):
+                self._offer_sequel(f"with other settings: {'; '.join(changed)}", "on this data")
             return self._unless_on_hub(self._replacing("a finished run", changed))
         has_model = has_model and self._is_model_whole(record)
         if has_model and not self._is_longer(record):
@@ -98,6 +104,7 @@ class _Chooser:
                 return self._replacing("an unfinished run", changed)
             return self._from_newest(checkpoint)
         if has_model:
+            self._offer_sequel("that has no checkpoint to go on from", "with a new schedule")
             return self._replacing("a finished run", ["it has no checkpoint to go on from"])
         if record and not self._changes(record):
             if changes(self.identity, self.new_identity):
@@ -237,6 +244,15 @@ class _Chooser:
         self._allow_replacing(f"{self.folder} holds {what}", changed, "--output_dir")
         return self._new_run()
 
+    def _offer_sequel(self, cause: str, how: str) -> None:
+        if not self.settings.run.overwrite_output_dir:
+            raise UserError(
+                f"{self.folder} holds a finished run {cause}. To train its model further {how}, "
+                f"start a new run from it:\n\n  {sequel_command(self.settings)}\n\n"
+                "To start afresh instead, choose another --output_dir, or add "
+                "--overwrite_output_dir to replace that run."
+            )
+
     def _allow_replacing(self, found: str, changed: list[str], flag: str) -> None:
         cause = f"{found} with other settings: {'; '.join(changed)}"
         if not self.settings.run.overwrite_output_dir:
@@ -269,7 +285,7 @@ class _Chooser:
         elif not changed:
             limit, before = self._limit(record), record["step_limit"] or record["steps"]
             if limit is not None and limit < before:
-                changed.append(f"the run was {before} steps long, now {limit}")
+                changed.append(f"the run was {counted(before, 'step')} long, now {limit}")
         return changed
 
     def _is_other_batch(self, record: RunRecord) -> bool:
