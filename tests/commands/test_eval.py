@@ -153,6 +153,22 @@ def test_the_records_of_a_fasta_file_are_its_documents(run, tmp_path):
     assert [row["text"] for row in results["per_document"]] == ["\nMKV\n", "\nLLAG\n"]
 
 
+def test_fasta_records_keep_their_ids(run, tmp_path, caplog):
+    first, second = tmp_path / "a.fasta", tmp_path / "b.fa"
+    first.write_text(f"\ufeff>sp|P1|A one\nMKV\n>empty\n;note\n> b\n{'LLAG' * 40}\n\nW\n>last\n")
+    second.write_text(">\nW\n>c\nAC")
+    flags = ("--per_document", "--validation_file", first)
+    rows = run(None, *flags, second, "--json")["per_document"]
+    assert [(row["id"], row["text"][:4]) for row in rows] == [
+        *(("sp|P1|A", "\nMKV"), ("b", "\nLLA"), ("", "\nW\n"), ("c", "\nAC\n"))
+    ]
+    header, row, *_ = run(None, *flags).splitlines()
+    assert header.endswith("\ttext\tid") and row.endswith("\tsp|P1|A")
+
+    rows = run(None, *flags, write_rows(tmp_path / "r.jsonl", ["a"]), "--json")["per_document"]
+    assert "id" not in rows[0] and "ids are listed only if" in caplog.text
+
+
 def test_isolated_windows_stay_inside_their_documents(run, stock, tokenizer, tmp_path):
     rows = [ROWS[0], ROWS[3]]
     flags = ("--json", "--stride", 5, "--packing", "isolated")

@@ -169,6 +169,23 @@ def test_bad_files_are_refused_by_name(read, name, content, flags, message):
         read(name, content, **flags)
 
 
+@pytest.mark.parametrize(
+    ("name", "encoding", "bad", "line"),
+    [
+        ("a.txt", "utf-8", b"\xe9", "café au lait\r\n"),
+        ("a.txt", "utf-16-be", b"\xdc\x00", "café au lait\r"),
+        ("a.csv", "cp1252", b"\x81", "text\n"),
+        ("a.jsonl.gz", "utf-8", b"\xff", '{"text": "a"}\n'),
+        ("a.fasta", "utf-8", b"\xff", ">a header\n"),
+    ],
+)
+def test_an_undecodable_byte_is_placed_by_its_line(read, name, encoding, bad, line):
+    content = (line * 20_000 + "caf").encode(encoding) + bad + line.encode(encoding)
+    place = rf"{name}, line 20001: it is not {encoding} text \(byte {bad[0]:#x} after 'caf'\)"
+    with pytest.raises(UserError, match=place):
+        read(name, gzip.compress(content) if name.endswith(".gz") else content, encoding=encoding)
+
+
 @given(st.lists(st.text(st.characters(codec="utf-8"), max_size=30), min_size=1), st.booleans())
 def test_json_values_may_span_any_read(tmp_path_factory, rows, as_array):
     objects = [{"n": -1.5e30, "ok": True, "text": row} for row in rows]

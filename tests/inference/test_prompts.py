@@ -26,13 +26,17 @@ def test_a_line_is_a_prompt_however_the_file_was_saved(content, encoding, tmp_pa
     path = tmp_path / "prompts.txt"
     path.write_bytes(content.encode(encoding))
     assert read(path, encoding=encoding) == [" é one ", "two\u2028three"]
-    assert "skipping 1 empty" in caplog.text and "1 prompts end in a space" in caplog.text
+    assert "skipping 1 empty line." in caplog.text and "1 prompt ends in a space" in caplog.text
     assert len(read(path, keep_empty=True, encoding=encoding)) == 3
 
 
 @pytest.mark.parametrize(
     ("content", "phrase"),
-    [(None, "No such file"), (b"\n \n", "no prompt"), (b"ok\ncaf\xe9\n", "--encoding")],
+    [
+        (None, "No such file"),
+        (b"\n \n", "no prompt"),
+        (b"ok\ncaf\xe9\n", "line 2.*byte 0xe9 after 'caf'.*--encoding"),
+    ],
 )
 def test_a_bad_file_is_named_with_its_cause(content, phrase, tmp_path):
     path = tmp_path / "prompts.txt"

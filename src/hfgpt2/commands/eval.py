@@ -113,8 +113,9 @@ def _evaluate(
         total.add(sums)
         figures = sums.figures()  # on every rank, so that all stop at a loss that is no number
         if how.per_document and ranks.is_first:
-            written = answers.written_for(window.item) if answers else {}
-            report.document({"document": window.item, **figures, "text": window.text, **written})
+            row = {"document": window.item, **figures, "text": window.text}
+            row |= answers.written_for(window.item) if answers else {}
+            report.document(row | ({"id": next(scored.ids)} if scored.ids else {}))
     seconds = time.perf_counter() - began
     if not total.tokens:
         raise UserError("--validation_file: it leaves no token to predict. Give more text.")

@@ -25,6 +25,7 @@ from hfgpt2.data.order.windows import (
 )
 from hfgpt2.data.read.columns import matching
 from hfgpt2.data.read.sources import TOKEN_KINDS, DataFile
+from hfgpt2.data.read.text_files import fasta_ids
 from hfgpt2.data.scored_rows import (
     ScoredRow,
     ScoredRows,
@@ -40,6 +41,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.settings.commands.evaluation import EvaluationSettings
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.model import ModelSettings
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ class Scored:
     block_size: int
     method: str
     paths: tuple[str, ...] = ()  # the files that the documents come from
+    ids: Iterator[str] | None = None  # of the documents in turn, where FASTA gives them
 
 
 class ScoredFiles(NamedTuple):
@@ -127,7 +130,7 @@ def answer_rows(reader: DialogueReader, files: ScoredFiles, data: DataSettings) 
         raise UserError(
             f"{names_of(files.validation)}: no row has an answer. Give prompts with their answers."
         )
-    logger.info("Validation data: %s rows.", f"{len(rows):,}")
+    logger.info("Validation data: %s.", counted(len(rows), "row"))
     return rows
 
 
@@ -236,7 +239,16 @@ class _Data:
             f"by {stride:,}"
         )
         windows = document_windows(documents, self.encoder, size, stride)
-        return Scored(windows, count, size, method, self.paths)
+        return Scored(windows, count, size, method, self.paths, self._fasta_ids())
+
+    def _fasta_ids(self) -> Iterator[str] | None:
+        are_fasta = [source.kind == "fasta" for source in self.validation or self.train]
+        if self.validation and all(are_fasta):
+            encoding = self.settings.encoding
+            return (id_ for source in self.validation for id_ in fasta_ids(source, encoding))
+        if any(are_fasta):
+            logger.warning("FASTA ids are listed only if --validation_file names FASTA alone.")
+        return None
 
     def last_words(self, size: int) -> Scored:
         rows = ScoredRows(self.validation, replace(self.settings, line_by_line=True), self.encoder)

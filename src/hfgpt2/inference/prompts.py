@@ -15,12 +15,20 @@ from hfgpt2.data.read.columns import SAMPLE_ROWS
 from hfgpt2.data.read.finding import find_sources
 from hfgpt2.data.read.rows import TABLE_KINDS
 from hfgpt2.data.read.sources import classify
-from hfgpt2.data.read.text_files import Opener, read_lines, reading_text
+from hfgpt2.data.read.text_files import (
+    MARK_BAD_BYTES,
+    Opener,
+    not_text,
+    read_lines,
+    reading_text,
+    refuse_bad_byte,
+)
 from hfgpt2.data.store.cache import DataCache
 from hfgpt2.errors import UserError
 from hfgpt2.inference.chatting import Prompt
 from hfgpt2.settings.commands.generation import PromptSettings
 from hfgpt2.settings.paths import refuse_stand_in, user_path
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -68,12 +76,14 @@ def read_prompts(
             _name(settings),
         )
     if not keep_empty and len(written) < len(lines):
-        logger.warning("%s: skipping %d empty lines.", _name(settings), len(lines) - len(written))
+        logger.warning(
+            "%s: skipping %s.", _name(settings), counted(len(lines) - len(written), "empty line")
+        )
     if not keep_empty and (spaced := sum(line.endswith(" ") for line in written)):
         logger.warning(
-            "%s: %d prompts end in a space. It is kept, and models seldom go on well from one.",
+            "%s: %s in a space. It is kept, and models seldom go on well from one.",
             _name(settings),
-            spaced,
+            counted(spaced, "prompt ends", "prompts end"),
         )
     return lines if keep_empty else written
 
@@ -118,16 +128,14 @@ def _lines(settings: PromptSettings) -> Iterator[str]:
     name = _name(settings)
     try:
         with _opened(settings.prompt_file) as raw:
-            text = io.TextIOWrapper(raw, encoding=settings.encoding)
-            for line in read_lines(text, name):
+            text = io.TextIOWrapper(raw, settings.encoding, MARK_BAD_BYTES)
+            for number, line in enumerate(read_lines(text, name), 1):
                 if not line:  # A terminal could be read on past its end.
                     return
+                refuse_bad_byte(line, name, number, settings.encoding)
                 yield line.removesuffix("\n")
     except UnicodeError as error:
-        raise UserError(
-            f"{name}: it is not {settings.encoding} text ({error}). Name its encoding with "
-            "--encoding, such as cp1252, gb18030 or utf-16."
-        ) from error
+        raise not_text(name, settings.encoding, error) from error
     except OSError as error:
         raise UserError(f"{name}: {error.strerror}. Name a text file.") from error
 

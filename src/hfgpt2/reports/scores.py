@@ -4,6 +4,8 @@ import json
 from textwrap import shorten
 from typing import Any, TextIO
 
+from hfgpt2.wording import counted
+
 _FORMATS = {"loss": ".4f", "perplexity": ".2f", "bits_per_byte": ".4f", "accuracy": ".2%"}
 _COLUMNS = ("document", "tokens", *_FORMATS)
 _METRIC_FORMATS = {"bleu": ".2f"} | dict.fromkeys(
@@ -25,7 +27,7 @@ class ScoreReport:
             before = "," if self._has_listed else '{\n  "per_document": ['
             print(f"{before}\n    {json.dumps(row)}", end="")
         else:
-            texts = {name: row[name] or "" for name in ("text", "answer") if name in row}
+            texts = {name: row[name] or "" for name in ("text", "answer", "id") if name in row}
             if not self._has_listed:
                 print(*_COLUMNS, *texts, sep="\t")
             figures = (_shown(name, row[name]) for name in _COLUMNS)
@@ -55,7 +57,7 @@ def _answer_rows(results: dict[str, Any]) -> dict[str, str]:
     for name, value in results["metrics"].items():
         form = _METRIC_FORMATS.get(name, ".6g" if isinstance(value, float) else "")
         rows[name.replace("_", " ")] = shorten(format(value, form), 100, placeholder=" ...")
-    counts = f"{results['answers']:,}, against {results['references']:,} references"
+    counts = f"{results['answers']:,}, against {counted(results['references'], 'reference')}"
     return rows | {"answers": f"{counts}; {results['decoding']}"}
 
 

@@ -1,11 +1,12 @@
 """Text and FASTA files, read in fragments of bounded size."""
 
+import codecs
 import io
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -20,8 +21,14 @@ logger = logging.getLogger(__name__)
 
 READ_CHARACTERS = 1 << 16
 FASTA_WIDTH = 60
+_FASTA_COMMENTS = (";", "#")
 # Besides letters: a stop, the marks of a gap or an unknown, and those between a complex's chains.
 _NO_RESIDUE = re.compile(r"[^A-Za-z*.~?:/\s-]")
+
+# With this as `errors`, a byte that cannot be decoded becomes a lone surrogate, in any encoding.
+MARK_BAD_BYTES = "hfgpt2.mark"
+_BAD_BYTE = re.compile("[\udc00-\udcff]")
+_SHOWN_BEFORE = 20
 
 # Some text, and whether its document ends with it.
 Fragment = tuple[str, bool]
@@ -46,8 +53,8 @@ class Tally:
             logger.warning("%s: skipped %s: %s.", name, what, f"{count:,}")
 
 
-def decoded(raw: BinaryIO, source: DataFile, encoding: str) -> TextIO:
-    return io.TextIOWrapper(decompressed(raw, source.compression), encoding=encoding)
+def decoded(raw: BinaryIO, source: DataFile, encoding: str, errors: str = "strict") -> TextIO:
+    return io.TextIOWrapper(decompressed(raw, source.compression), encoding, errors)
 
 
 class Opener:
@@ -83,10 +90,47 @@ def reading_text(source: DataFile, encoding: str) -> Iterator[None]:
         try:
             yield
         except UnicodeError as error:
-            raise UserError(
-                f"{source.name}: it is not {encoding} text ({error}). Name its encoding with "
-                "--encoding, such as cp1252, gb18030 or utf-16."
-            ) from error
+            if isinstance(error, UnicodeDecodeError) and source.kind not in ("parquet", "arrow"):
+                _find_bad_byte(source, encoding)
+            raise not_text(source.name, encoding, getattr(error, "reason", error)) from error
+
+
+def not_text(place: str, encoding: str, cause: object) -> UserError:
+    return UserError(
+        f"{place}: it is not {encoding} text ({cause}). Name its encoding with --encoding, such "
+        "as cp1252, gb18030 or utf-16."
+    )
+
+
+def refuse_bad_byte(text: str, name: str, first_line: int, encoding: str) -> None:
+    """For text that was decoded with MARK_BAD_BYTES."""
+    if bad := _BAD_BYTE.search(text):
+        *lines, before = text[: bad.start()].split("\n")
+        where = f"after {before[-_SHOWN_BEFORE:]!r}" if before else "at the line's start"
+        cause = f"byte {ord(bad[0]) - 0xDC00:#04x} {where}"
+        raise not_text(f"{name}, line {first_line + len(lines)}", encoding, cause)
+
+
+def _find_bad_byte(source: DataFile, encoding: str) -> None:
+    """By reading again, since the decoder's error counts from the start of its buffer."""
+    line, before = 1, ""
+    with (
+        suppress(UnicodeError),
+        source.open() as raw,
+        decoded(raw, source, encoding, MARK_BAD_BYTES) as text,
+    ):
+        while part := text.read(READ_CHARACTERS):
+            refuse_bad_byte(before + part, source.name, line, encoding)
+            line += part.count("\n")
+            before = (before + part).rpartition("\n")[2][-_SHOWN_BEFORE:]
+
+
+def _mark(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return chr(0xDC00 + error.object[error.start]), error.end
+
+
+codecs.register_error(MARK_BAD_BYTES, _mark)
 
 
 def read_parts(text: TextIO, name: str, *, lines: bool, limit: int = -1) -> Iterator[str]:
@@ -135,7 +179,7 @@ def read_fasta(text: TextIO, name: str, marker: str, tally: Tally) -> Iterator[F
             if residues:
                 yield residues + "\n", False
             headers, waiting, residues = headers + 1, marker + "\n", ""
-        elif line and not line.startswith((";", "#")):
+        elif line and not line.startswith(_FASTA_COMMENTS):
             if not headers:
                 raise UserError(
                     f"{name}, line {number}: FASTA starts with a > header. If this is in "
@@ -155,3 +199,16 @@ def read_fasta(text: TextIO, name: str, marker: str, tally: Tally) -> Iterator[F
     yield residues and residues + "\n", True
     tally.documents += max(records - 1, 0)  # the file itself counts as one
     tally.skipped += Counter({"records without a sequence": headers - records})
+
+
+def fasta_ids(source: DataFile, encoding: str) -> Iterator[str]:
+    """The first word of the header of each record that `read_fasta` keeps."""
+    waiting = None
+    with reading_text(source, encoding), Opener(source, encoding).text() as text:
+        for line in read_lines(text, source.name):
+            line = line.removeprefix("\ufeff").strip()
+            if line.startswith(">"):
+                waiting = "".join(line[1:].split()[:1])
+            elif waiting is not None and line and not line.startswith(_FASTA_COMMENTS):
+                yield waiting
+                waiting = None
