@@ -138,16 +138,8 @@ def _sources(data: Mapping[str, _Data], *, is_mixture: bool) -> dict[str, dict[s
 def _until_stopped(
     settings: Settings, callbacks: list[TrainerCallback], began: float
 ) -> tuple[Results | Interrupted, int]:
-    """With the signal that the run has held back, or 0. One may come too late to stop it."""
-    requests: list[StopRequest] = []
-
-    @contextmanager
-    def listening(stop: StopRequest) -> Iterator[None]:
-        requests.append(stop)
-        with stop.listening():
-            yield
-
-    caller = training.Caller(began, listening, callbacks, may_train_again=True)
+    """With the signal that the run has held back, or 0."""
+    caller = training.Caller(began, StopRequest.listening, callbacks, may_train_again=True)
     outcome: Results | Interrupted
     try:
         outcome = training.train(settings, caller)
@@ -155,14 +147,14 @@ def _until_stopped(
         logger.warning("%s", str(stopped))  # a stored record must not hold the traceback
         outcome = Interrupted(stopped.signal_number, ". The same call goes on with the run.")
     except DataFailed as stopped:
-        if isinstance(failure := requests[0].failure, CallbackFailed):
+        if isinstance(failure := caller.failure, CallbackFailed):
             failure.error.add_note(f"hfgpt2: {stopped}")
             raise failure.error from None
         raise
-    if requests and isinstance(failure := requests[0].failure, CallbackFailed):
+    if isinstance(failure := caller.failure, CallbackFailed):
         failure.error.add_note(f"hfgpt2: the run has finished, in {settings.output_dir}.")
         raise failure.error
-    return outcome, requests[0].signal_number if requests else 0
+    return outcome, caller.signal_number
 
 
 @contextmanager

@@ -5,7 +5,7 @@ instance, from `for_run`, computes the loss and the scores of micro-batches.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, cast
@@ -17,6 +17,7 @@ from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.data.order.mixture import Mixture
 from hfgpt2.data.order.steps import BatchPlan, DrawnData, TrainData
+from hfgpt2.data.read.columns import matching
 from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.store.prepared import Preparation, Sidecars, prepare_text
 from hfgpt2.errors import UserError
@@ -66,6 +67,13 @@ class Recognition(NamedTuple):
 
     is_chosen: bool
     reason: str
+
+    @classmethod
+    def unless_text(cls, columns: Iterable[str], reason: str, instead: str) -> "Recognition":
+        """A column of plain text wins over those of the task. `instead` says how to get these."""
+        if matching(list(columns), None):
+            return cls(False, f"its column 'text' is learned whole, as plain text. {instead}")
+        return cls(True, reason)
 
 
 class Task(TaskRules, ABC):

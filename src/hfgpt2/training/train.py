@@ -34,12 +34,12 @@ from hfgpt2.training.resume.checkpoints import WriteFailed
 from hfgpt2.training.resume.start import Start
 from hfgpt2.training.run import Listening, Run
 from hfgpt2.training.schedule import note_default_rate
-from hfgpt2.training.stopping import DataFailed, Interrupted
+from hfgpt2.training.stopping import DataFailed, Interrupted, StopRequest
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Caller:
     """What the owner of the process adds to a run. By default it hears no signal."""
 
@@ -49,6 +49,16 @@ class Caller:
     # The first rank calls it before the upload, which may take long, or fail.
     show: Callable[[Results], None] = lambda _: None
     may_train_again: bool = False  # whether the process goes on after the run
+    stop: StopRequest | None = field(default=None, init=False)  # the run's own, once it has one
+
+    @property
+    def signal_number(self) -> int:
+        """The signal that the run has held back, or 0. One may come too late to stop it."""
+        return self.stop.signal_number if self.stop else 0
+
+    @property
+    def failure(self) -> Exception | None:
+        return self.stop.failure if self.stop else None
 
 
 def train(settings: Settings, caller: Caller | None = None) -> Results:
@@ -144,6 +154,7 @@ def _run(
 ) -> Results:
     on_checkpoint = hub.push_checkpoint if hub else lambda _: None
     run = Run(settings, inputs, start, ranks, caller.launched_at, on_checkpoint, caller.callbacks)
+    caller.stop = run.stop
     _warn_of_quotas(run, hub)
     try:
         results = run.train(caller.listening)

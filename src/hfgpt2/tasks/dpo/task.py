@@ -12,7 +12,6 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.order.blocks import MicroBatch
 from hfgpt2.data.pairs import PairReader, has_pairs
-from hfgpt2.data.read.columns import matching
 from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.store.prepared import Preparation, Sidecars
 from hfgpt2.errors import UserError
@@ -94,13 +93,11 @@ class PreferenceTuning(Task):
         row = PairReader(data.encoding).first_row(source)
         if not row or not has_pairs(list(row.cells)):
             return None
-        if matching(list(row.cells), None):
-            return Recognition(
-                False,
-                "its column 'text' is learned whole, as plain text. Add --task dpo to learn from "
-                "'chosen' and 'rejected'",
-            )
-        return Recognition(True, "its rows hold a chosen and a rejected answer")
+        return Recognition.unless_text(
+            row.cells,
+            "its rows hold a chosen and a rejected answer",
+            "Add --task dpo to learn from 'chosen' and 'rejected'",
+        )
 
     @classmethod
     def fit_tokenizer(cls, task: TaskSettings, tokenizer: PreTrainedTokenizerBase) -> None:

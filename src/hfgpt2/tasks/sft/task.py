@@ -11,7 +11,6 @@ from hfgpt2.data.chat_templates import use_template
 from hfgpt2.data.corpus import Corpus
 from hfgpt2.data.dialogue_rows import DialogueReader
 from hfgpt2.data.order.blocks import MicroBatch
-from hfgpt2.data.read.columns import matching
 from hfgpt2.data.read.sources import DataFile
 from hfgpt2.data.store.prepared import Preparation, Sidecars
 from hfgpt2.errors import UserError
@@ -76,13 +75,11 @@ class SupervisedTuning(CausalLM):
         reader = DialogueReader(data.encoding)
         if not (row := reader.first_row(source)) or not reader.holds_dialogue(row):
             return None
-        if matching(list(row.cells), None):
-            return Recognition(
-                False,
-                "its column 'text' is learned whole, as plain text. Add --task sft to learn only "
-                "the answers in its other columns",
-            )
-        return Recognition(True, "its rows hold prompts and answers")
+        return Recognition.unless_text(
+            row.cells,
+            "its rows hold prompts and answers",
+            "Add --task sft to learn only the answers in its other columns",
+        )
 
     @classmethod
     def fit_tokenizer(cls, task: TaskSettings, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -30,9 +30,10 @@ from hfgpt2.training.reporting.results import Results
 from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.identity import changes, identity, validation_mark
 from hfgpt2.training.run import Listening
-from hfgpt2.training.stopping import Interrupted, StopRequest
+from hfgpt2.training.stopping import Interrupted
 from hfgpt2.training.train import Caller, joined_ranks, train
 from hfgpt2.training.tuning.rounds import TIMING, Search, Trial
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -122,20 +123,14 @@ def _identity(base: Settings, corpus: Corpus, search: Search, split: Split) -> d
 
 def _make(trial: Trial, settings: Settings, listening: Listening) -> tuple[Trial, int]:
     """With a signal that came too late to stop the trial, or 0."""
-    began, stops = time.perf_counter(), []
-
-    @contextmanager
-    def remembered(stop: StopRequest) -> Iterator[None]:
-        stops.append(stop)
-        with listening(stop):
-            yield
+    began = time.perf_counter()
 
     def drop_verdict(results: Results) -> None:
         results.pop("warning", None)  # some trials are meant to do harm
 
+    caller = Caller(listening=listening, show=drop_verdict, may_train_again=True)
     try:
         with borrowed_process():
-            caller = Caller(listening=remembered, show=drop_verdict, may_train_again=True)
             results = train(settings, caller)
         loss, train_seconds = results["eval_loss"], results["train_runtime"]
     except Diverged:
@@ -144,17 +139,17 @@ def _make(trial: Trial, settings: Settings, listening: Listening) -> tuple[Trial
         raise Interrupted(stopped.signal_number, _GO_ON) from None
     seconds = max(time.perf_counter() - began, train_seconds)  # it may have been resumed
     made = dataclasses.replace(trial, eval_loss=loss, seconds=seconds, train_seconds=train_seconds)
-    return made, stops[0].signal_number if stops else 0
+    return made, caller.signal_number
 
 
 def _announce(trial: Trial) -> None:
     if trial.round == TIMING:
-        logger.info("A first trial of %d steps took %.1f s.", trial.steps, trial.seconds)
+        logger.info("A first trial of %s took %.1f s.", counted(trial.steps, "step"), trial.seconds)
         return
     result = "diverged" if trial.eval_loss is None else f"validation loss {trial.eval_loss:.4f}"
     logger.info(
-        "Round %d, rate %g, %s steps: %s.",
-        *(trial.round, trial.learning_rate, f"{trial.steps:,}", result),
+        "Round %d, rate %g, %s: %s.",
+        *(trial.round, trial.learning_rate, counted(trial.steps, "step"), result),
     )
 
 
@@ -180,7 +175,7 @@ def _stored_trials(folder: Path, marks: dict[str, object], overwrite: bool) -> l
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         changed = [f"{NAME} is damaged"]
     if not changed:
-        logger.info("%s has %d trials of this search already.", folder, len(trials))
+        logger.info("%s has %s of this search already.", folder, counted(len(trials), "trial"))
         return trials
     cause = f"{folder} holds another search: {'; '.join(changed)}"
     if not overwrite:
