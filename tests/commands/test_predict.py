@@ -81,7 +81,7 @@ def test_the_classifier_learns_and_its_best_epoch_is_kept(chain):
     )
     assert "macro F1" in chain.done.stdout and "so so" in chain.done.stdout
     notes = re.findall(r"note: (.*)", chain.done.stderr)
-    assert [note for note in notes if not re.match("precision|.* rows also stand in", note)] == []
+    assert [note for note in notes if not re.match("precision|.* rows also stands? in", note)] == []
     assert "pipeline_tag: text-classification" in (out / "README.md").read_text()
     assert "pipeline_tag: fill-mask" in (chain.folder / "bert" / "README.md").read_text()
 

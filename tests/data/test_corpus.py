@@ -105,7 +105,7 @@ def test_folders_and_globs_give_sorted_files_with_an_end_between(tmp_path, token
         assert tokens_of(tmp_path, tokenizer, name, **flags) == encode(
             tokenizer, tiny.END.join(texts)
         )
-    assert "skipped 1 files of unknown kind, such as cover.jpg" in caplog.text
+    assert "skipped 1 file of unknown kind, such as cover.jpg" in caplog.text
 
 
 def test_the_cache_inside_a_data_folder_is_not_data(tmp_path, tokenizer):
@@ -134,7 +134,7 @@ def test_a_data_set_folder_omits_validation_and_names_unused_files(tmp_path, tok
     flags = {"dataset_name": str(folder), "validation_file": (str(folder / "b.txt"),)}
     corpus = load(tmp_path, tokenizer, evaluate=True, **flags)
     assert flat(corpus.train.blocks) == encode(tokenizer, "text\nof a.txt")
-    assert "skipped 1 files that are in no split, such as c.csv" in caplog.text
+    assert "skipped 1 file that is in no split, such as c.csv" in caplog.text
 
 
 def test_a_bad_last_file_stops_the_run_before_tokenizing(

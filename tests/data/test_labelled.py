@@ -90,7 +90,7 @@ def test_mistakes_are_refused_before_training(load, tmp_path):
     for flag in ("--validation_file", "--test_file"):
         with pytest.raises(UserError, match=r"other.tsv, line 4: the label 'superb' was not seen"):
             load(rows, flag, other)
-    with pytest.raises(UserError, match="have the label 'bad'"):
+    with pytest.raises(UserError, match="has the label 'bad'"):
         load(sorted(rows), "--do_train", "--max_train_samples", 3)
     with pytest.raises(UserError, match="no classifier yet"):
         load(rows, "--do_eval")

@@ -184,7 +184,7 @@ def test_labelled_rows_in_both_parts_are_counted(caplog):
     warn_of_shared_rows("test", train, [Record("a", "c", "1", "line 3")])
     assert not caplog.text
     warn_of_shared_rows("test", train, [Record("x", "b", "1", ""), Record("a", "b", "0", "line 4")])
-    assert "1 of the 2 test rows also stand in the training data, such as line 4" in caplog.text
+    assert "1 of the 2 test rows also stands in the training data, such as line 4" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def _drop_a_weight(folder):
         (lambda f: [path.unlink() for path in f.glob("tokenizer*")], "no tokenizer"),
         (lambda f: BertConfig().save_pretrained(f), "not a causal"),
         (lambda f: T5Config().save_pretrained(f), "not a causal"),
-        (_drop_a_weight, "c_fc.weight, are missing"),
+        (_drop_a_weight, "c_fc.weight, would start random"),
         (shutil.rmtree, "no such folder"),
     ],
 )

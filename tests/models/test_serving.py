@@ -56,7 +56,7 @@ def test_trainers_zero_checkpoint_gives_its_master_weights():
 
 
 def test_a_head_that_was_never_trained_is_refused(model_dir):
-    with pytest.raises(UserError, match=r"score\.weight, are missing"):
+    with pytest.raises(UserError, match=r"score\.weight, would start random"):
         load(model_dir, AutoModelForSequenceClassification)
 
 

@@ -82,7 +82,7 @@ def test_nothing_stored_is_dropped_in_silence(model_dir, tmp_path, caplog):
     weights = load_file(model_dir / file.name)
     save_file(weights | {"transformer.h.2.ln_1.weight": torch.ones(32)}, file)
     load(file.parent)
-    assert "transformer.h.2.ln_1.weight, go unused" in caplog.text
+    assert "unused, such as transformer.h.2.ln_1.weight." in caplog.text
 
 
 @pytest.mark.parametrize("make", [tiny.gpt2, t5])

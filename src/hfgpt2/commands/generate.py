@@ -32,6 +32,7 @@ from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.sources.flags import build_section
 from hfgpt2.storage.output_file import output_file
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -112,10 +113,10 @@ def _report(
     figures: dict[str, Any], output: outputs.Output, texts: PromptSettings, *, as_json: bool
 ) -> None:
     logger.info(
-        "%(new_tokens)d new tokens in %(seconds).2f s: %(tokens_per_second).1f tokens/s. Median "
+        "%(new)s in %(seconds).2f s: %(tokens_per_second).1f tokens/s. Median "
         "latency: %(first_token_seconds).3f s to a text's first token, %(latency_seconds).2f s to "
         "its last. %(truncated_sequences)d of %(sequences)d reached --max_new_tokens.",
-        figures,
+        figures | {"new": counted(figures["new_tokens"], "new token")},
     )
     if texts.output_file:
         logger.info("Wrote %s.", texts.output_file)

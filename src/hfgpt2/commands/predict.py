@@ -36,6 +36,7 @@ from hfgpt2.tasks.classification.examples import (
 )
 from hfgpt2.tasks.classification.labels import listed
 from hfgpt2.tasks.classification.records import Columns, read_records
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ def _report(
 ) -> None:
     if settings.output_prob:
         logger.info("The probabilities are in the order of the labels: %s.", listed(labels))
-    logger.info("Wrote %s predictions to %s.", f"{len(examples):,}", settings.output_file)
+    logger.info("Wrote %s to %s.", counted(len(examples), "prediction"), settings.output_file)
     if as_json:
         counts = probabilities.argmax(-1).bincount(minlength=len(labels)).tolist()
         summary = {"rows": len(examples), "rows_cut": examples.cut}

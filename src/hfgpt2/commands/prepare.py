@@ -14,6 +14,7 @@ from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.sources.flags import build_section
 from hfgpt2.settings.task import TaskSettings, implied_task, refuse_other_tasks_flags
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -56,10 +57,11 @@ def main(argv: list[str]) -> None:
         print(json.dumps(files, indent=2))
         return
     for name, sidecar in files.items():
-        unit = "rows" if "rows" in sidecar else "documents"
-        documents = f"{sidecar['documents']:,} {unit}, " if sidecar["documents"] else ""
+        unit = "row" if "rows" in sidecar else "document"
+        documents = f"{counted(sidecar['documents'], unit)}, " if sidecar["documents"] else ""
         megabytes = (folder / name).stat().st_size / 1e6
-        print(f"{folder / name}: {documents}{sidecar['tokens']:,} tokens, {megabytes:,.1f} MB")
+        tokens = counted(sidecar["tokens"], "token")
+        print(f"{folder / name}: {documents}{tokens}, {megabytes:,.1f} MB")
     logger.info("To train on them: %s", _train_command(folder, data, model, has_own_tokenizer))
 
 

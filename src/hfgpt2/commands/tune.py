@@ -17,6 +17,7 @@ from hfgpt2.settings.sources.flags import build_section, flags_of
 from hfgpt2.tasks.choosing import with_chosen_task
 from hfgpt2.training.tuning.rounds import TIMING, Trial, best_rate
 from hfgpt2.training.tuning.trials import VERSION, searched
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def _report(
     scored = [trial for trial in trials if trial.round != TIMING]
     rounds: dict[str, dict[float, float | None]] = {}
     for trial in scored:
-        rounds.setdefault(f"{trial.steps:,} steps", {})[trial.learning_rate] = trial.eval_loss
+        rounds.setdefault(counted(trial.steps, "step"), {})[trial.learning_rate] = trial.eval_loss
     plot_rates(rounds, rate, chart)
     if settings.run.json:
         listed = [dataclasses.asdict(trial) for trial in scored]

@@ -15,6 +15,7 @@ import torch
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from hfgpt2.errors import UserError
+from hfgpt2.wording import counted
 
 
 class _Inert:
@@ -93,8 +94,8 @@ def _read_zero(tag: Path, models: list[dict[str, Any]]) -> Iterator[tuple[str, t
     count = ranks[0]["partition_count"]
     if len(ranks) != (count := max(count) if isinstance(count, list) else count):
         raise UserError(
-            f"{tag}: {count} ranks saved it, but it has {len(ranks)} *_optim_states.pt. Copy the "
-            "files of all nodes into this folder."
+            f"{tag}: {counted(count, 'rank')} saved it, but it has {len(ranks)} *_optim_states.pt. "
+            "Copy the files of all nodes into this folder."
         )
     model, groups = models[0], models[0]["param_shapes"]
     if "fp32_flat_groups" not in ranks[0]:

@@ -30,6 +30,7 @@ from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.data.store.tokenizing import text_fingerprint
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -161,7 +162,9 @@ def load_corpus(
             warn_of_shared_tokens(searched, validation.tokens, encoder.end_id, is_whole=False)
         megabytes = sum(file.size for file in train_files) / 1e6
         logger.info(
-            "Train data: a stream of %d files, %s MB.", len(train_files), f"{megabytes:,.1f}"
+            "Train data: a stream of %s, %s MB.",
+            counted(len(train_files), "file"),
+            f"{megabytes:,.1f}",
         )
     elif need_train or holds_out:
         split = load(train_files)
@@ -225,9 +228,11 @@ def _report(
 ) -> None:
     if not len(blocks):
         raise UserError(f"--{name}_file: a single token leaves nothing to predict. Give more text.")
-    line = f"{name.capitalize()} data: {summary(split)}, {len(blocks):,} blocks of {block_size:,}"
+    line = f"{name.capitalize()} data: {summary(split)}, "
+    line += f"{counted(len(blocks), 'block')} of {block_size:,}"
     if limit and limit < len(blocks):
         line += f"; using the first {limit:,}"
     if blocks.skipped_tokens:
-        line += f"; skipped {blocks.skipped_tokens:,} tokens that would be alone in a sequence"
+        skipped = counted(blocks.skipped_tokens, "token")
+        line += f"; skipped {skipped} that would be alone in a sequence"
     logger.info("%s.", line)

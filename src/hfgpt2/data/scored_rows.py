@@ -16,6 +16,7 @@ from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.data.store.tokens import Tokens
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class ScoredRows:
         if count == empty:
             raise no_text(self._sources)
         report_findings(names_of(self._sources), self._reader.tally)
-        logger.info("Validation data: %s rows.", f"{count:,}")
+        logger.info("Validation data: %s.", counted(count, "row"))
         if empty:
             logger.warning("rows that are empty, and get no score: %s.", f"{empty:,}")
         return count

@@ -19,6 +19,7 @@ from hfgpt2.data.store.tokenizing import estimated_tokens, tokenize
 from hfgpt2.data.store.tokens import TokenFile, Tokens
 from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -147,9 +148,9 @@ def report_findings(name: str, tally: Tally) -> None:
     tally.report(name)
     for marker, count in tally.markers.most_common(10):
         logger.warning(
-            "%s: %s occurs %s times, and the tokenizer splits it into several tokens. To make it "
+            "%s: %s occurs %s, and the tokenizer splits it into several tokens. To make it "
             "one, add --add_tokens %s.",
-            *(name, marker, f"{count:,}", shlex.quote(marker)),
+            *(name, marker, counted(count, "time"), shlex.quote(marker)),
         )
 
 
@@ -167,8 +168,8 @@ def hold_out(
     unit, least = (tokens.row_length, 1) if tokens.row_length else (1, 2)
     if total < 2 * least * unit:
         raise UserError(
-            f"--train_file: {total} tokens are too few to hold some out. Give more data or a "
-            "--validation_file, or train with --do_train alone."
+            f"--train_file: {counted(total, 'token is', 'tokens are')} too few to hold some out. "
+            "Give more data or a --validation_file, or train with --do_train alone."
         )
     wanted = held_out_size(total, settings, HELD_OUT_MOST_TOKENS) // unit
     cut = total - unit * min(max(wanted, least), total // unit - least)
@@ -209,5 +210,5 @@ def note_narrow_hold_out(
 
 
 def summary(split: TokenSplit) -> str:
-    documents = "" if split.documents is None else f"{split.documents:,} documents, "
-    return f"{documents}{len(split.tokens):,} tokens"
+    documents = "" if split.documents is None else f"{counted(split.documents, 'document')}, "
+    return f"{documents}{counted(len(split.tokens), 'token')}"

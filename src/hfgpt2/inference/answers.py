@@ -21,6 +21,7 @@ from hfgpt2.inference.rounds import write_all
 from hfgpt2.models.serving import Served
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.commands.generation import ChatSettings, DecodingSettings, SamplingSettings
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class Answers:
         engine = choose_engine(model, decoding, ranks.slices, beams=sampling.num_beams > 1)
         generator = Generator(engine, model, self._tokenizer, sampling, self._chat)
         prompts = list(self._references)
-        logger.info("Answering %s prompts on %s.", f"{len(prompts):,}", generator.describe())
+        logger.info("Answering %s on %s.", counted(len(prompts), "prompt"), generator.describe())
         hidden = not ranks.is_first or None
         with tqdm(desc="answering", total=len(prompts), leave=False, disable=hidden) as progress:
             results = write_all(generator, prompts, decoding, ranks, progress)

@@ -7,6 +7,7 @@ from typing import NamedTuple, TextIO
 
 from hfgpt2.data.read.text_files import FASTA_WIDTH
 from hfgpt2.errors import UserError
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -59,12 +60,15 @@ def write_fasta(proteins: list[Protein], file: TextIO) -> None:
         header += " truncated" if protein.is_truncated else ""
         file.write(f"{header}\n{_wrapped(protein.residues)}\n")
     if empty := len(proteins) - len(kept):
-        logger.warning("%d sequences are empty, and left out. --min_new_tokens avoids that.", empty)
+        logger.warning(
+            "%s empty, and left out. --min_new_tokens avoids that.",
+            counted(empty, "sequence is", "sequences are"),
+        )
     if odd := sum(protein.unknown > 0 for protein in kept):
         logger.warning(
-            "%d sequences had characters that are no residues, written as X. Was this model "
+            "%s had characters that are no residues, written as X. Was this model "
             "trained on proteins?",
-            odd,
+            counted(odd, "sequence"),
         )
 
 

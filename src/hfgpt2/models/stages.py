@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from hfgpt2.errors import UserError
 from hfgpt2.models import families
 from hfgpt2.models.families import FAMILIES
+from hfgpt2.wording import counted
 
 
 def stage_costs(config: PreTrainedConfig, layers: list[int], block_size: int) -> list[float]:
@@ -38,8 +39,8 @@ def stage_layers(config: PreTrainedConfig, stages: int, block_size: int) -> list
     blocks = config.num_hidden_layers
     if stages > blocks + 1:
         raise UserError(
-            f"--pipeline_stages {stages}: the model has only {blocks} layers and a head. "
-            f"Give at most {blocks + 1}."
+            f"--pipeline_stages {stages}: the model has only {counted(blocks, 'layer')} and a "
+            f"head. Give at most {blocks + 1}."
         )
     layers = [1] * (stages - 1) + [0]
     for _ in range(blocks - sum(layers)):

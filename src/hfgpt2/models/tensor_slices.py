@@ -19,6 +19,7 @@ from hfgpt2.models.families import Slicing
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.storage.shards import Named
+from hfgpt2.wording import counted
 
 _BERT = Slicing(
     r"self\.(query|key|value)|intermediate\.dense",
@@ -54,13 +55,15 @@ def check_splittable(config: PreTrainedConfig, slices: int) -> None:
     if heads % slices:
         divisors = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise UserError(
-            f"--mp_size {slices}: the model's {heads} attention heads do not divide among "
-            f"{slices} ranks. Give one of {divisors}."
+            f"--mp_size {slices}: the model's {counted(heads, 'attention head')} "
+            f"{'does' if heads == 1 else 'do'} not divide among {slices} ranks. "
+            f"Give one of {divisors}."
         )
     if (shared := families.key_value_heads(config)) > 1 and shared % slices:
         raise UserError(
-            f"--mp_size {slices}: the model's {shared} heads of keys and values do not divide "
-            f"among {slices} ranks. Give a divisor of {shared}."
+            f"--mp_size {slices}: the model's {counted(shared, 'head')} of keys and values "
+            f"{'does' if shared == 1 else 'do'} not divide among {slices} ranks. "
+            f"Give a divisor of {shared}."
         )
 
 

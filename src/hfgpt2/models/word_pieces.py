@@ -8,6 +8,7 @@ from transformers import BertTokenizer
 
 from hfgpt2.errors import UserError
 from hfgpt2.settings.paths import refuse_stand_in
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +43,8 @@ def vocabulary_tokenizer(file: Path) -> BertTokenizer:
         )
     if repeats := [at for at, token in enumerate(tokens) if vocabulary[token] != at]:
         logger.warning(
-            "%s: %d lines, such as line %d, are repeated later; the later id counts.",
-            *(file, len(repeats), repeats[0] + 1),
+            "%s: %s repeated later, such as line %d; the later id counts.",
+            *(file, counted(len(repeats), "line is", "lines are"), repeats[0] + 1),
         )
         vocabulary |= {f"[repeated{at}]": at for at in repeats}  # the ids must have no gaps
     is_cased = any(re.fullmatch("[A-Z][a-z]*", token) for token in tokens)

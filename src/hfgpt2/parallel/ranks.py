@@ -17,6 +17,7 @@ from hfgpt2.parallel import cores
 from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.rendezvous import group_environment
 from hfgpt2.settings import hardware
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +123,7 @@ def joined(
     here, keep_group = place(), keep_group or dist.is_initialized()
     if dist.is_initialized() and dist.get_world_size() != here.world_size:
         raise UserError(
-            f"the process group has {dist.get_world_size()} ranks, and WORLD_SIZE says "
+            f"the process group has {counted(dist.get_world_size(), 'rank')}, and WORLD_SIZE says "
             f"{here.world_size}. Start the ranks with a launcher such as torchrun."
         )
     # Libraries import DeepSpeed unasked, and it announces a guessed device on standard output.

@@ -7,6 +7,7 @@ from hfgpt2.planning.cards import GIB
 from hfgpt2.planning.memory import checkpoint_bytes
 from hfgpt2.planning.search import Plan
 from hfgpt2.planning.setup import Setup
+from hfgpt2.wording import counted
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Report:
         setup, memory, speed = plan.setup, plan.memory, plan.speed
         is_pipeline, total = bool(setup.stage_layers), self._total_seconds(plan)
         steps = total and max(1, round(total / speed.step_seconds))
+        length = counted(steps or 0, "step")
         return {
             "ZeRO": _sharding(setup),
             "checkpointing": setup.checkpointing,
@@ -114,7 +116,7 @@ class Report:
             "step (rough estimate)": _duration(speed.step_seconds),
             "  the host's launching": "" if setup.on_cpu else _duration(speed.host_seconds),
             "tokens/s (rough estimate)": f"{float(f'{speed.tokens_per_second:.2g}'):,.10g}",
-            "run (rough estimate)": f"{steps:,} steps, {_duration(total)}" if total else "",
+            "run (rough estimate)": f"{length}, {_duration(total)}" if total else "",
             "fits": "yes" if plan.fits else "NO",
         }
 
@@ -175,7 +177,7 @@ def _heading(setup: Setup) -> list[str]:
     path = "stock model" if setup.is_stock else "fast path"
     return [
         f"Model     {setup.shape.kind}, {millions} parameters, {setup.precision}, {path}",
-        f"Batch     {setup.global_batch:,} blocks of {setup.length:,} tokens a step",
+        f"Batch     {counted(setup.global_batch, 'block')} of {setup.length:,} tokens a step",
         f"Hardware  {cluster}; {', '.join(features)}",
         f"Host      {host}",
     ]

@@ -29,6 +29,7 @@ from hfgpt2.settings.model import ModelSettings, full_name
 from hfgpt2.storage import atomic
 from hfgpt2.storage.record import read_record
 from hfgpt2.storage.stored import StoredModel
+from hfgpt2.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +184,8 @@ def _matched(
             tied[name] = tensor
         yield name, tensor
     if due:
-        raise UserError(f"{origin}: {len(due)} weights, such as {min(due)}, are missing. {_FIX}")
+        missing = counted(len(due), "weight is", "weights are")
+        raise UserError(f"{origin}: {missing} missing, such as {min(due)}. {_FIX}")
 
 
 def _of_right_shapes(

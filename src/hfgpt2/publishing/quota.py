@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hfgpt2.settings.hub import HubSettings
 from hfgpt2.settings.run import SaveSettings
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,8 @@ class Saves:
         if self.count is not None:
             if (total := self.count * size) <= quota:
                 return None
-            return f"{self.count:,} saves {each} come to {total / 1e9:,.0f} GB"
+            saves = counted(self.count, f"save {each} comes", f"saves {each} come")
+            return f"{saves} to {total / 1e9:,.0f} GB"
         if self.settings.save_strategy != "time":
             return None
         hourly = size * 60 / self.settings.save_minutes

@@ -17,6 +17,7 @@ from hfgpt2.publishing import card
 from hfgpt2.publishing.destination import check_destination
 from hfgpt2.settings.commands.shrink import ShrinkSettings
 from hfgpt2.storage import atomic
+from hfgpt2.wording import counted
 
 
 def shrink_model(settings: ShrinkSettings, output: Path) -> str:
@@ -34,7 +35,7 @@ def shrink_model(settings: ShrinkSettings, output: Path) -> str:
         if not present:
             raise no_plain_list(config, source)
         raise UserError(
-            f"{source}: its config has {count} layers, and its weights {len(present)}. "
+            f"{source}: its config has {counted(count, 'layer')}, and its weights {len(present)}. "
             f"Restore the {CONFIG} that they were saved with."
         )
     kept = {name: stored[name] for name, at in layers.items() if at is None or at in fewer.kept}
@@ -53,7 +54,7 @@ def shrink_model(settings: ShrinkSettings, output: Path) -> str:
             keep_architecture=True,
             dtype=_dtype(config, kept[largest]),
         )
-        which = f"layers {', '.join(map(str, fewer.kept))} of {count}"
+        which = f"layer{'s' * (len(fewer.kept) > 1)} {', '.join(map(str, fewer.kept))} of {count}"
         atomic.write_text(output / card.NAME, _card(source, which))
     except OSError as error:
         raise RunError(f"--output_dir {output}: cannot write ({error.strerror}).") from error

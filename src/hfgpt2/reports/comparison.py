@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hfgpt2.storage import atomic
+from hfgpt2.wording import counted
 
 METRICS = "comparison.json"
 TABLE = "comparison.md"
@@ -115,11 +116,12 @@ def _notes(report: Figures) -> str:
         f"Baseline is eager attention in fp32; the others run in {report['precision']}.",
     ]
     if done := next((figures for figures in setups.values() if "failure" not in figures), None):
-        notes.append(f"Each run is {done['train_steps']:,} steps, {done['train_tokens']:,} tokens.")
+        steps = counted(done["train_steps"], "step")
+        notes.append(f"Each run is {steps}, {done['train_tokens']:,} tokens.")
         if (epochs := done["epochs"][-1]["epoch"]) < 1:
             notes.append(f"That is {epochs:.3g} of an epoch, so time per epoch is extrapolated.")
         if done["generation_latency_seconds"]:
             tokens = done["generation_latency_seconds"] * done["generation_tokens_per_second"]
-            notes.append(f"Generation is one sample of {tokens:.0f} tokens.")
+            notes.append(f"Generation is one sample of {counted(tokens, 'token')}.")
     notes += [f"{LABELS[name]}: {f['failure']}." for name, f in setups.items() if "failure" in f]
     return "\n".join(f"- {note}" for note in notes)

@@ -12,6 +12,7 @@ import torch
 
 from hfgpt2.errors import UserError
 from hfgpt2.parallel.launcher import is_srun_task, place
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,9 @@ def _sees_own_card_only() -> bool:
 def check_cards(device: str, local_ranks: int) -> None:
     cards = torch.cuda.device_count() if device == "cuda" else local_ranks
     if local_ranks > cards and not _sees_own_card_only():
-        raise UserError(f"{local_ranks} ranks cannot share {cards} GPUs. Launch with {cards}.")
+        raise UserError(
+            f"{local_ranks} ranks cannot share {counted(cards, 'GPU')}. Launch with {cards}."
+        )
     for index, card in enumerate(_cards() if device == "cuda" else ()):
         if fault := missing_kernels(card.capability):
             raise UserError(

@@ -8,6 +8,7 @@ import xxhash
 
 from hfgpt2.errors import UserError
 from hfgpt2.storage import atomic
+from hfgpt2.wording import counted
 
 NAME = atomic.SEAL
 VERSION = 1
@@ -38,7 +39,7 @@ def damage(folder: str | Path) -> str | None:
         if not (folder / name).is_file():
             return f"{name} is missing"
         if (found := (folder / name).stat().st_size) != size:
-            return f"{name} has {found:,} bytes instead of {size:,}"
+            return f"{name} has {counted(found, 'byte')} instead of {size:,}"
     for name, (_, digest) in files.items():
         try:
             if _hash(folder / name) != digest:

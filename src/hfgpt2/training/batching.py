@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from hfgpt2.errors import UserError
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +27,9 @@ class Split:
         if left_over:
             fitting = [n for n in range(1, global_batch + 1) if global_batch % n == 0]
             raise UserError(
-                f"this run's global batch is {global_batch} blocks, which {self.world_size} ranks "
-                f"cannot share evenly. Go on with {', '.join(map(str, fitting))} ranks."
+                f"this run's global batch is {counted(global_batch, 'block')}, which "
+                f"{self.world_size} ranks cannot share evenly. Go on with "
+                f"{', '.join([*map(str, fitting[:-1]), counted(fitting[-1], 'rank')])}."
             )
         micro = max(n for n in range(1, self.micro_batch + 1) if per_rank % n == 0)
         logger.warning(

@@ -28,6 +28,7 @@ from hfgpt2.training.resume import output_folder
 from hfgpt2.training.resume.checkpoints import BestWeights, Saver, stored_optimizer_state
 from hfgpt2.training.stopping import StopRequest, check_step
 from hfgpt2.training.trainer import TaskTrainer
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -175,7 +176,9 @@ class RunTrainer(TaskTrainer):
             # A first step that compiles says little about the pace.
             if not math.isclose(run.planned_steps, self.cadence.fitted_steps, rel_tol=0.2):
                 self.cadence.fit(self.args, self.state, run.planned_steps)
-                logger.info("About %s steps fit in the budget.", f"{run.planned_steps:,}")
+                logger.info(
+                    "About %s in the budget.", counted(run.planned_steps, "step fits", "steps fit")
+                )
         if self.ranks.is_writer:
             self.clock.note(self.settings.output_dir)
         if entry.is_logged:

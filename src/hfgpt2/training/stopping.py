@@ -147,9 +147,10 @@ def check_step(run: RunState, loss: float, skipped: bool, precision: str) -> Non
 
 def check_run(run: RunState, precision: str) -> None:
     if not run.updates:
+        updates = "the only update" if run.step == 1 else f"all {run.step} updates"
         raise Diverged(
-            f"{precision} overflow skipped all {run.step} updates, so the model learned nothing "
-            f"and was not saved. {_fix(precision)}"
+            f"{precision} overflow skipped {updates}, so the model learned "
+            f"nothing and was not saved. {_fix(precision)}"
         )
 
 

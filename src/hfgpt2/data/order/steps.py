@@ -12,6 +12,7 @@ import xxhash
 
 from hfgpt2.data.order.blocks import Block, E, Examples, MicroBatch, collate, count_next_tokens
 from hfgpt2.errors import UserError
+from hfgpt2.wording import counted
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,8 @@ def shuffled(blocks: Examples[E], order: Callable[[int], int], place: int) -> E:
 
 def too_few_blocks(blocks: int, plan: BatchPlan) -> UserError:
     return UserError(
-        f"--dataloader_drop_last: the data's {blocks} blocks do not fill one batch of "
-        f"{plan.global_batch}. Drop that flag, or use a smaller batch."
+        f"--dataloader_drop_last: the data's {counted(blocks, 'block does', 'blocks do')} not fill "
+        f"one batch of {plan.global_batch}. Drop that flag, or use a smaller batch."
     )
 
 

@@ -20,6 +20,7 @@ from hfgpt2.data.store.cache import DataCache, beside, digest, has_several_ranks
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.settings.paths import refuse_stand_in, user_path
 from hfgpt2.storage.run_files import without_run_files
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -135,8 +136,8 @@ def _expand(flag: str, path: Path, input_format: str, cache: DataCache) -> list[
     files, unknown = files & kept, unknown & kept
     if unknown := unknown - files:
         logger.warning(
-            "%s: skipped %d files of unknown kind, such as %s. --input_format text reads them too.",
-            *(path, len(unknown), min(unknown).name),
+            "%s: skipped %s of unknown kind, such as %s. --input_format text reads them too.",
+            *(path, counted(len(unknown), "file"), min(unknown).name),
         )
     if found := _without_ours(path, sorted(files), cache):
         return found

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hfgpt2.errors import UserError
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +35,8 @@ def walk(top: Path) -> Iterator[tuple[Path, list[Path]]]:
         yield folder, files
     if repeats:
         logger.warning(
-            "%s: skipped %d links that lead back to a folder, such as %s.",
-            *(top, len(repeats), repeats[0]),
+            "%s: skipped %s back to a folder, such as %s.",
+            *(top, counted(len(repeats), "link that leads", "links that lead"), repeats[0]),
         )
 
 

@@ -18,6 +18,7 @@ from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.paths import user_path
 from hfgpt2.storage import network
 from hfgpt2.storage.run_files import splits_without_run_files, without_run_files
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -158,8 +159,12 @@ def _local_listing(settings: DataSettings, cache: DataCache) -> dict[str, list[A
     ]
     if others and not settings.dataset_config_name:
         logger.warning(
-            "%s: skipped %d files that are in no split, such as %s. --train_file reads any file.",
-            *(folder, len(others), min(others).relative_to(folder)),
+            "%s: skipped %s in no split, such as %s. --train_file reads any file.",
+            *(
+                folder,
+                counted(len(others), "file that is", "files that are"),
+                min(others).relative_to(folder),
+            ),
         )
     return splits
 

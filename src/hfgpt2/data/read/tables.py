@@ -22,6 +22,7 @@ from hfgpt2.data.read.columns import (
 from hfgpt2.data.read.text_files import Tally, read_lines
 from hfgpt2.errors import UserError
 from hfgpt2.settings import limits
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -194,7 +195,7 @@ class _Parser:
             for row in reader:
                 width = self._width = self._width or len(row)
                 if any(row[width:]):
-                    raise csv.Error(f"{len(row)} cells under a header of {width}")
+                    raise csv.Error(f"{counted(len(row), 'cell')} under a header of {width}")
                 yield self.line, row and row + [""] * (width - len(row))
                 self.line = first + reader.line_num
         except csv.Error as error:

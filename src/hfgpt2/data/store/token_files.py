@@ -14,6 +14,7 @@ from hfgpt2.data.store.encoder import Encoder
 from hfgpt2.data.store.token_archives import unpacked
 from hfgpt2.data.store.tokens import SAMPLE_TOKENS, TokenFile, stamp_of
 from hfgpt2.errors import UserError
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -111,12 +112,12 @@ def _open_rows(path: Path, row_length: int | None) -> TokenFile:
     fitting = [width for width in widths if file.count % width == 0]
     if not fitting:
         raise UserError(
-            f"{path}: its {file.count:,} tokens do not fill rows of "
+            f"{path}: its {counted(file.count, 'token does', 'tokens do')} not fill rows of "
             f"{' or '.join(map(str, widths))}. If it is not cut off, give its --row_length."
         )
     if len(fitting) > 1 and file.count:
         raise UserError(f"{path}: its rows may hold 2048 or 2049 tokens. Give its --row_length.")
-    logger.info("%s: %d rows of %d tokens.", path, file.count // fitting[0], fitting[0])
+    logger.info("%s: %s of %d tokens.", path, counted(file.count // fitting[0], "row"), fitting[0])
     return replace(file, row_length=fitting[0])
 
 

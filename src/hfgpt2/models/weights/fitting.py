@@ -13,6 +13,7 @@ from hfgpt2.models.heads import is_new_head
 from hfgpt2.models.sources import Source
 from hfgpt2.models.weights.files import Stored, StoredTensor
 from hfgpt2.models.weights.positions import stretch
+from hfgpt2.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,12 @@ def by_model_names(stored: Stored, model: PreTrainedModel, source: Source) -> St
     needless = ("position_ids", "inv_freq", "EncDecAttention.relative_attention_bias.weight")
     unused = sorted(name for name in unused if not (is_old_mask(name) or name.endswith(needless)))
     if lost := [name for name in unused if places.is_in_trunk(name)]:
-        log.warning("%s: %d stored weights, such as %s, go unused.", source, len(lost), lost[0])
+        log.warning(
+            "%s: %s unused, such as %s.",
+            source,
+            counted(len(lost), "stored weight goes", "stored weights go"),
+            lost[0],
+        )
     elif unused:
         log.info("%s: the head that has %s is not needed here.", source, unused[0])
     return placed
@@ -91,8 +97,8 @@ def fitted(
             absent.append(name)
     if absent:
         raise UserError(
-            f"{source}: {len(absent)} of the model's weights, such as {min(absent)}, are missing "
-            "or have another shape, and would start random. Use the config they were saved with."
+            f"{source}: {len(absent)} of the model's weights, such as {min(absent)}, would start "
+            "random, being missing or of another shape. Use the config they were saved with."
         )
     if new := sorted(parameters.keys() - result.keys()):
         log.info("The head is new, and starts random: %s.", ", ".join(new))

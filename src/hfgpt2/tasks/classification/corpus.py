@@ -20,6 +20,7 @@ from hfgpt2.settings.task import TaskSettings
 from hfgpt2.tasks.classification.examples import LabelledData, LabelledRows, encode_records
 from hfgpt2.tasks.classification.labels import find_labels, label_ids, label_of, listed
 from hfgpt2.tasks.classification.records import Columns, Record, Unlabelled, read_records
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -140,15 +141,15 @@ def _hold_out(rows: list[Record], settings: DataSettings) -> tuple[list[Record],
     """The same share of each label, and the same rows for every seed."""
     if len(rows) < 3 or settings.validation_split_percentage == 0:
         raise UserError(
-            f"--train_file: none of its {len(rows):,} rows can be held out to evaluate on. Give a "
-            "--validation_file, or train with --do_train alone."
+            f"--train_file: of its {counted(len(rows), 'row')}, none can be held out to evaluate "
+            "on. Give a --validation_file, or train with --do_train alone."
         )
     size = min(max(held_out_size(len(rows), settings, _MOST_HELD_OUT_ROWS), 1), len(rows) - 2)
     lots = [xxhash.xxh64_intdigest(str(at).encode()) for at in range(len(rows))]
     by_label = sorted(range(len(rows)), key=lambda at: (label_of(rows[at]), lots[at]))
     held = [by_label[(2 * turn + 1) * len(rows) // (2 * size)] for turn in range(size)]
     held.sort(key=lots.__getitem__)  # --max_eval_samples takes the first
-    logger.info("%s of the %s rows are held out for validation.", f"{size:,}", f"{len(rows):,}")
+    logger.info("Validation takes %s of the %s rows.", f"{size:,}", f"{len(rows):,}")
     taken = set(held)
     return [row for at, row in enumerate(rows) if at not in taken], [rows[at] for at in held]
 
@@ -165,7 +166,7 @@ def _check_coverage(rows: list[Record], labels: list[str]) -> None:
     present = set(label_ids(rows, labels))
     if len(present) < 2:
         raise UserError(
-            f"--train_file: all {len(rows):,} rows to train on have the label "
+            f"--train_file: every row to train on has the label "
             f"{listed([labels[present.pop()]])}. Give rows of two or more; if the file is sorted "
             "by label, shuffle it or raise --max_train_samples."
         )
@@ -177,7 +178,8 @@ def warn_of_shared_rows(name: str, train: Sequence[Record], held: Sequence[Recor
     seen = {(row.text, row.pair) for row in train}
     if shared := [row for row in held if (row.text, row.pair) in seen]:
         logger.warning(
-            "%s of the %s %s rows also stand in the training data, such as %s. The model is "
+            "%s of the %s also %s in the training data, such as %s. The model is "
             "scored on what it has seen; remove the repeats.",
-            *(f"{len(shared):,}", f"{len(held):,}", name, shared[0].place),
+            *(f"{len(shared):,}", counted(len(held), f"{name} row")),
+            *("stands" if len(shared) == 1 else "stand", shared[0].place),
         )

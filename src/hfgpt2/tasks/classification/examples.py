@@ -22,6 +22,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.kernels.loss import IGNORED
 from hfgpt2.models.configs import usable_positions
 from hfgpt2.tasks.classification.records import Record
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -118,8 +119,8 @@ def encode_records(
     examples = LabelledRows(rows, config.pad_token_id, has_segments, cut)
     logger.log(
         logging.WARNING if cut else logging.INFO,
-        "%s: %s rows, %s tokens; %s cut to --block_size %s.",
-        *(name, f"{len(rows):,}", f"{examples.lengths.sum():,}", f"{cut:,}", block_size),
+        "%s: %s, %s tokens; %s cut to --block_size %s.",
+        *(name, counted(len(rows), "row"), f"{examples.lengths.sum():,}", f"{cut:,}", block_size),
     )
     warn_of_unknown_tokens(name, [ids for ids, *_ in rows[:_ROWS_AT_ONCE]], tokenizer)
     return examples

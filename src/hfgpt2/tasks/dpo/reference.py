@@ -19,6 +19,7 @@ from hfgpt2.errors import RunError
 from hfgpt2.settings.resolve import Settings
 from hfgpt2.tasks.base import Model, Preliminaries
 from hfgpt2.tasks.dpo.pairs import PairRows
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -90,8 +91,9 @@ class _Scoring:
                 else:
                     bar.update(len(some))
         logger.info(
-            "The starting model has scored %s %s pairs, and %s were in the cache.",
-            *(f"{_count_known(table) - known:,}", part, f"{known:,}"),
+            "The starting model has scored %s, and %s in the cache.",
+            counted(_count_known(table) - known, f"{part} pair"),
+            counted(known, "was", "were"),
         )
 
     @torch.no_grad()

@@ -29,6 +29,7 @@ from hfgpt2.tasks.sft.rows import (
     prepared_rows,
     warn_of_shared_prompts,
 )
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ class AnswerStream(WindowedStream[Dialogue, MaskedRow]):
     def _examples(self, pieces: list[Dialogue]) -> AnswerRows:
         rows = self._loader.encode(pieces)
         if not self._has_cut:
-            name = f"A window of {len(rows):,} rows of the stream"
+            name = f"A window of {counted(len(rows), 'row')} of the stream"
             self._has_cut = bool(self._loader.warn_of_cuts(name, rows))
         return AnswerRows(rows, self._layout)
 
@@ -134,7 +135,9 @@ def answer_corpus(
         train = stream
         content = digest(loader.fingerprint(train_files, cache), sorted(stream.held_groups))
         megabytes = f"{sum(file.size for file in train_files) / 1e6:,.1f}"
-        logger.info("Train data: a stream of %d files, %s MB.", len(train_files), megabytes)
+        logger.info(
+            "Train data: a stream of %s, %s MB.", counted(len(train_files), "file"), megabytes
+        )
     elif trainer.do_train:
         chosen = examples("train", rows, data.max_train_samples)
         train, content = AnswerData(chosen), chosen.rows.fingerprint

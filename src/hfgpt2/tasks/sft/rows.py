@@ -30,6 +30,7 @@ from hfgpt2.errors import UserError
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.shipped import shipped
 from hfgpt2.settings.task import TaskSettings
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -170,8 +171,9 @@ class RowLoader:
         """Say what there is to learn from, and return the counts."""
         tokens, targets = (int(rows.records[key].sum(dtype=int)) for key in ("length", "targets"))
         logger.info(
-            "%s: %s rows, %s tokens, of which %s are targets.",
-            *(name, f"{len(rows):,}", f"{tokens:,}", f"{targets:,}"),
+            "%s: %s, %s tokens, of which %s.",
+            *(name, counted(len(rows), "row"), f"{tokens:,}"),
+            counted(targets, "is a target", "are targets"),
         )
         cut = self.warn_of_cuts(name, rows)
         return {"rows": len(rows), "tokens": tokens, "targets": targets, "rows_cut": cut}
@@ -288,8 +290,8 @@ def hold_out(rows: RowTokens, data: DataSettings, name: str) -> tuple[RowTokens,
     count = min(int(np.searchsorted(sizes[small].cumsum(), wanted)) + 1, len(groups) - 1)
     is_held = np.isin(rows.records["group"], groups[small[:count]])
     logger.info(
-        "%s rows are held out for validation. None shares its prompt with a training row.",
-        f"{is_held.sum():,}",
+        "%s held out for validation. None shares its prompt with a training row.",
+        counted(int(is_held.sum()), "row is", "rows are"),
     )
     return rows.select(~is_held), rows.select(is_held)
 
@@ -297,7 +299,8 @@ def hold_out(rows: RowTokens, data: DataSettings, name: str) -> tuple[RowTokens,
 def warn_of_shared_prompts(train: RowTokens, validation: RowTokens) -> None:
     if shared := int(np.isin(validation.records["group"], train.records["group"]).sum()):
         logger.warning(
-            "%s of the %s validation rows have a prompt that is also in the training data, so "
+            "%s of the %s %s a prompt that is also in the training data, so "
             "the model may look better than it is.",
-            *(f"{shared:,}", f"{len(validation):,}"),
+            *(f"{shared:,}", counted(len(validation), "validation row")),
+            "has" if shared == 1 else "have",
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from hfgpt2.storage import atomic
 from hfgpt2.tasks.classification.labels import Confusion, label_scores
+from hfgpt2.wording import counted
 
 Results = dict[str, Any]
 
@@ -66,7 +67,7 @@ def print_results(results: Results, *, as_json: bool, sample: str | None = None)
         rows[label] = " -> ".join(figures)
     if "train_loss" in results:
         rows["training loss"] = (
-            f"{results['train_loss']:.4f} (mean of {results['train_steps']} steps)"
+            f"{results['train_loss']:.4f} (mean of {counted(results['train_steps'], 'step')})"
         )
         rows["speed"] = f"{results['train_tokens_per_second']:,.0f} tokens/s"
         rows["skipped steps"] = str(results["train_skipped_steps"] or "")

@@ -17,6 +17,7 @@ from hfgpt2.storage.record import VERSION, RunRecord
 from hfgpt2.tasks.base import Inputs, task_named
 from hfgpt2.training.resume.identity import validation_mark
 from hfgpt2.training.resume.start import Start
+from hfgpt2.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def announce(settings: Settings, record: RunRecord, kernels: KernelChoice, size:
     logger.info(
         "Training %s parameters for %s, with a global batch of %d, on %d x %s, %s.",
         f"{size:,}",
-        f"{steps:,} steps" if steps else f"as many steps as fit in {settings.run.time_budget}",
+        counted(steps, "step") if steps else f"as many steps as fit in {settings.run.time_budget}",
         *(record["global_batch"], record["world_size"], record["hardware"]),
         ("without DeepSpeed" if stage is None else f"at ZeRO stage {stage}")
         + (f", in {stages} pipeline stages" if (stages := values["pipeline_stages"]) > 1 else ""),
@@ -93,7 +94,7 @@ def announce_mixture(settings: Settings, sources: Sequence[MixedSource], record:
     steps = record["step_limit"] or _STEPS_OF_AN_OPEN_RUN
     unit = "rows" if task_named(settings.task.task).learns_rows else "blocks"
     logger.info(
-        "The mixture, in %s%s steps:", "" if record["step_limit"] else "each ", f"{steps:,}"
+        "The mixture, in %s%s:", "" if record["step_limit"] else "each ", counted(steps, "step")
     )
     width = max(len(source.name) for source in sources)
     for source in sources:
