@@ -85,7 +85,7 @@ def test_the_defaults_in_our_help_on_trainers_flags_are_the_real_ones():
 
 def test_the_most_used_flags_of_train():
     wanted = {"max_steps", "validation_file", "eval_steps", "lora_rank"}
-    assert wanted <= USAGES["train"]().most_used.keys()
+    assert wanted <= set(USAGES["train"]().most_used)
 
 
 @pytest.mark.parametrize(

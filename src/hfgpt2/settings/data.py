@@ -21,37 +21,78 @@ _MINIMA = {
 class DataSettings:
     """Data"""
 
-    train_file: tuple[str, ...] = flag((), "text or token files, globs, folders, or - for stdin")
-    validation_file: tuple[str, ...] = flag((), "the same; by default, a part is held out")
-    dataset_name: str | None = flag(None, "a Hub data set, such as openwebtext, or a local folder")
-    dataset_config_name: str | None = flag(None, "the data set's configuration")
-    streaming: bool = flag(False, "tokenize while training, with no full download")
-    block_size: int | None = flag(None, "tokens in a sequence; by default 1024, if the model can")
+    train_file: tuple[str, ...] = flag(
+        (),
+        "the training data: text, CSV, JSON, Parquet, FASTA or token files, quoted globs, "
+        "folders, or - for standard input",
+    )
+    validation_file: tuple[str, ...] = flag(
+        (),
+        "the data to evaluate on, in the same forms as --train_file; by default a held-out part "
+        "of the training data",
+    )
+    dataset_name: str | None = flag(
+        None,
+        "a Hub data set, such as openwebtext, or a data set's folder, in place of --train_file",
+    )
+    dataset_config_name: str | None = flag(
+        None, "the data set's configuration, such as wikitext-2-raw-v1"
+    )
+    streaming: bool = flag(
+        False, "tokenize the data as it is needed, without downloading or storing all of it"
+    )
+    block_size: int | None = flag(
+        None,
+        "tokens in each sequence, which is called a block; by default 1024, or the model's "
+        "context if that is shorter",
+    )
     packing: Literal["concatenate", "isolated"] = flag(
-        "concatenate", "isolated packs whole documents, hidden from each other"
+        "concatenate",
+        "concatenate cuts the joined documents into blocks; isolated packs whole documents, which "
+        "cannot attend to each other",
     )
     validation_split_percentage: float | None = flag(
-        None, "the share to hold out; by default 5, up to about 4 million tokens"
+        None,
+        "the percentage of the training data to hold out for validation; by default 5, up to "
+        "about 4 million tokens",
     )
-    max_train_samples: int | None = flag(None, "train on the first so many blocks")
-    max_eval_samples: int | None = flag(None, "evaluate on the first so many blocks")
-    text_column: str | None = flag(None, "the column with the text, or a path such as data.text")
-    line_by_line: bool = flag(False, "each line of a text file is a document")
+    max_train_samples: int | None = flag(None, "train on only the first so many blocks or rows")
+    max_eval_samples: int | None = flag(None, "evaluate on only the first so many blocks or rows")
+    text_column: str | None = flag(
+        None,
+        "the column with the text, or a path in nested rows such as data.text; by default the "
+        "column named text, or the only one with text",
+    )
+    line_by_line: bool = flag(False, "treat each line of a text file as a document")
     keep_linebreaks: bool = flag(True, "keep the line breaks of a text file")
     encoding: str = flag("utf-8", "the encoding of text, CSV, JSON and FASTA files")
     input_format: Literal["auto", "text", "csv", "json", "fasta"] = flag(
-        "auto", "the format of stdin, or of files with other endings"
+        "auto", "read the data in this format, whatever its file ending; useful for standard input"
     )
-    row_length: int | None = flag(None, "tokens in a row of a .map file; by default 2048 or 2049")
-    train_tokenizer: int | None = flag(None, "learn a byte-level BPE with this vocabulary size")
-    preprocessing_num_workers: int | None = flag(None, "tokenizing threads; by default, all cores")
-    overwrite_cache: bool = flag(False, "tokenize again, although the cache follows the content")
+    row_length: int | None = flag(
+        None, "tokens in each row of a GPT-Neo .map token file; by default 2048 or 2049"
+    )
+    train_tokenizer: int | None = flag(
+        None,
+        "train a new byte-level BPE tokenizer with this many tokens, for a model that starts from "
+        "scratch",
+    )
+    preprocessing_num_workers: int | None = flag(
+        None, "threads for tokenizing; by default one for each core"
+    )
+    overwrite_cache: bool = flag(
+        False, "tokenize again instead of using the cache; edited data is noticed without this"
+    )
     dataset_revision: str | None = flag(None, "the Hub data set's branch, tag or commit")
     start_token: bool = flag(
-        True, "begin every block with the tokenizer's start token, if it adds one to a text"
+        True,
+        "begin every block with the start token, for tokenizers that put one before each text, as "
+        "Llama's does",
     )
     data_weights: tuple[float, ...] = flag(
-        (), "mix the names in --train_file in these proportions, and score each apart"
+        (),
+        "one weight for each name in --train_file: the sources are mixed in these proportions, "
+        "and each gets its own validation loss",
     )
 
     def __post_init__(self) -> None:

@@ -14,15 +14,27 @@ class KernelSettings:
     """Speed"""
 
     attention: Attention = flag(
-        "flash", "flash is the best kernel for this device; flash_attn insists on that package"
+        "flash",
+        "the attention kernel; flash picks the fastest that this device can run, and flash_attn "
+        "requires the flash-attn package",
     )
     checkpointing: Checkpointing = flag(
-        "off", "selective keeps matmul outputs and recomputes the rest; full recomputes each block"
+        "off",
+        "save memory by recomputing in the backward pass: selective recomputes norms and "
+        "activations, and full recomputes whole layers. The shipped ZeRO JSONs set their own "
+        "default",
     )
     fused_kernels: bool = flag(
-        True, "chunked loss, fused layers and optimizer, fast dropout, matmul"
+        True,
+        "use the faster, leaner loss, layers and optimizer; false uses those of stock Transformers",
     )
-    torch_compile: bool | None = flag(None, "compile; by default, only where the run gains by it")
+    torch_compile: bool | None = flag(
+        None,
+        "compile the model with torch.compile; by default only on a GPU, if that saves time, and "
+        "not for sft or dpo",
+    )
     cuda_graphs: bool | None = flag(
-        None, "replay micro-batches as a CUDA graph; by default, only where the run gains by it"
+        None,
+        "replay each micro-batch as a CUDA graph; by default only if that saves time, and not for "
+        "sft or dpo",
     )

@@ -11,11 +11,19 @@ from hfgpt2.settings.fields import flag
 class LoraSettings:
     """LoRA"""
 
-    lora_rank: int = flag(0, "train adapters of this rank, and freeze the model")
-    lora_alpha: float | None = flag(None, "adapters are scaled by alpha / rank; by default, by 2")
+    lora_rank: int = flag(
+        0,
+        "freeze the model and train LoRA adapters of this rank, such as 8; 0 trains the whole "
+        "model",
+    )
+    lora_alpha: float | None = flag(
+        None, "LoRA's alpha, which scales the adapters by alpha / rank; by default twice the rank"
+    )
     lora_dropout: float = flag(0.0, "the dropout rate of the adapters' input")
     lora_target_modules: tuple[str, ...] = flag(
-        (), "the layers to adapt, such as c_attn; by default, all linear layers of the blocks"
+        (),
+        "the layers that get adapters, such as c_attn; by default all linear layers but the "
+        "output head",
     )
 
     def __post_init__(self) -> None:

@@ -40,24 +40,42 @@ def config_source(name: str) -> str:
 class ModelSettings:
     """Model"""
 
-    model_name_or_path: str | None = flag(None, "a Hub name or a folder; by default, gpt2")
+    model_name_or_path: str | None = flag(
+        None, "the model to start from, as a Hub name or a folder; by default gpt2, or BERT for mlm"
+    )
     model_type: str | None = flag(None, "train this architecture from scratch, such as gpt2")
-    config_overrides: str | None = flag(None, "config values, such as n_layer=6,attn_pdrop=0")
-    config_name: str | None = flag(None, "a config; with no model named, train from scratch")
-    tokenizer_name: str | None = flag(None, "a tokenizer other than the model's")
+    config_overrides: str | None = flag(
+        None, "values to change in the model's config, such as n_layer=6,attn_pdrop=0"
+    )
+    config_name: str | None = flag(
+        None,
+        "a model config, as a Hub name, a path or a shipped name; without --model_name_or_path, "
+        "training starts from random weights",
+    )
+    tokenizer_name: str | None = flag(
+        None, "a tokenizer to use in place of the model's, as a Hub name, a folder or a file"
+    )
     add_tokens: tuple[str, ...] = flag(
-        (), "new tokens; the embeddings grow to hold them", verbatim=True
+        (),
+        "tokens to add to the tokenizer; the model's embeddings grow to hold them",
+        verbatim=True,
     )
-    max_positions: int | None = flag(None, "extend the model to this many positions")
-    cache_dir: str | None = flag(None, "where downloads are kept")
-    use_fast_tokenizer: bool = flag(True, "no effect: Transformers has only fast tokenizers now")
-    model_revision: str = flag("main", "the model's branch, tag or commit")
+    max_positions: int | None = flag(None, "extend the model's context to this many tokens")
+    cache_dir: str | None = flag(
+        None, "the folder for downloads and tokenized data; by default Hugging Face's cache"
+    )
+    use_fast_tokenizer: bool = flag(
+        True, "has no effect, since Transformers now has only fast tokenizers"
+    )
+    model_revision: str = flag("main", "the model's branch, tag or commit on the Hub")
     token: str | None = field(
-        default=None, repr=False, metadata={"help": "a Hub token; by default, your login"}
+        default=None,
+        repr=False,
+        metadata={"help": "a token for private Hub repositories; by default your login"},
     )
-    trust_remote_code: bool = flag(False, "run code that comes with the model")
+    trust_remote_code: bool = flag(False, "allow Python code that comes with the model to run")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = flag(
-        None, "the precision to compute in; the weights stay float32"
+        None, "another way to give --precision; the saved weights stay float32"
     )
 
     def __post_init__(self) -> None:

@@ -30,7 +30,7 @@ _CHOOSING_FLAGS = {"beta": "dpo"} | dict.fromkeys(
 TaskName: TypeAlias = Literal[*TASKS]  # type: ignore[valid-type]
 
 DISTILL_FLAGS = ("distill_temperature", "distill_weight")
-PAIR_HELP = "the column with a pair's second text; by default, text_b"
+PAIR_HELP = "the column with the second text, for classifying pairs; by default text_b"
 
 
 @dataclass(frozen=True)
@@ -39,23 +39,51 @@ class TaskSettings:
 
     task: TaskName = flag(
         DEFAULT_TASK,
-        "predict the next token (clm), masked tokens (mlm), each row's label (classification) or "
-        "answers (sft), or prefer one answer to another (dpo); rows can choose the last two",
+        "what to learn: the next token (clm), masked tokens (mlm), each row's label "
+        "(classification), the answers to prompts (sft), or to prefer one answer to another "
+        "(dpo). Without this flag, data with the columns of sft or dpo selects that task",
     )
-    mlm_probability: float = flag(0.15, "the share of tokens that mlm predicts")
-    test_file: tuple[str, ...] = flag((), "labelled rows to score the finished classifier on")
-    label_column: str | None = flag(None, "the column with the labels; by default, label")
+    mlm_probability: float = flag(0.15, "for mlm, the share of tokens to mask")
+    test_file: tuple[str, ...] = flag(
+        (), "for classification, labelled rows to score the finished model on"
+    )
+    label_column: str | None = flag(
+        None, "for classification, the column with the labels; by default label"
+    )
     text_pair_column: str | None = flag(None, PAIR_HELP)
-    prompt_column: str | None = flag(None, "the column with the prompts, if it has no usual name")
-    completion_column: str | None = flag(None, "the column with the answers, likewise")
-    chat_template: str | None = flag(
-        None, "plain, alpaca, chatml or a Jinja file; by default the model's own, or else plain"
+    prompt_column: str | None = flag(
+        None,
+        "for sft and dpo, the column with the prompts; by default a usual name, such as prompt or "
+        "instruction",
     )
-    train_on_prompt: bool = flag(False, "learn the prompts too, and not only the answers")
-    beta: float = flag(0.1, "how closely dpo keeps the model to the one that it starts from")
-    teacher_name_or_path: str | None = flag(None, "a model with the same tokenizer, to learn from")
-    distill_temperature: float = flag(1.0, "above 1, the teacher's unlikely tokens count for more")
-    distill_weight: float = flag(0.5, "the teacher's share of the loss; the data has the rest")
+    completion_column: str | None = flag(
+        None,
+        "for sft, the column with the answers; by default a usual name, such as completion or "
+        "output",
+    )
+    chat_template: str | None = flag(
+        None,
+        "for sft and dpo, how a conversation becomes text: plain, alpaca, chatml or a Jinja file; "
+        "by default the model's own template, or else plain",
+    )
+    train_on_prompt: bool = flag(
+        False, "for sft, compute the loss on the prompts as well as the answers"
+    )
+    beta: float = flag(
+        0.1,
+        "for dpo, how closely the model is kept to the one that it starts from; higher is closer",
+    )
+    teacher_name_or_path: str | None = flag(
+        None, "distil from this model, which must have the same tokenizer"
+    )
+    distill_temperature: float = flag(
+        1.0,
+        "the softmax temperature of distillation; above 1, the teacher's unlikely tokens count "
+        "for more",
+    )
+    distill_weight: float = flag(
+        0.5, "the share of the loss that comes from the teacher; the rest comes from the data"
+    )
 
     def __post_init__(self) -> None:
         if not 0 < self.mlm_probability <= 1:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,7 +22,10 @@ from hfgpt2.settings.sources.flags import Flag, flags_of, typed_values
 from hfgpt2.settings.task import TaskSettings
 from hfgpt2.settings.trainer_help import outlined_trainer_flags
 
-_DESCRIPTION = "Fine-tune or pre-train a model. After a crash, run the same command again."
+_DESCRIPTION = (
+    "Fine-tune or pre-train a model. After a crash, run the same command again. The first word "
+    "may name the model, or a recipe."
+)
 _MOST_USED = """
     model_name_or_path train_file validation_file dataset_name output_dir deepspeed recipe auto_fit
     per_device_train_batch_size gradient_accumulation_steps block_size learning_rate
@@ -73,11 +76,11 @@ def train_usage(
     prog: str = "hfgpt2 train",
     description: str = _DESCRIPTION,
     extra: type | None = None,
-    most_used: Mapping[str, str] | None = None,
+    most_used: Sequence[str] = tuple(_MOST_USED.split()),
 ) -> Usage:
     """Of `train`, or of a command that takes its flags and those of the section `extra`."""
     own = flags_of(extra) if extra else {}
-    first = {**dict.fromkeys(own, ""), **(most_used or dict.fromkeys(_MOST_USED.split(), ""))}
+    first = [*own, *most_used]
     return Usage(prog, description, own | _outlined_flags(), first, name_first_word, train_flags)
 
 

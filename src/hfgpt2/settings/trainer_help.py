@@ -52,7 +52,11 @@ class CommonTrainerFlags:
     do_eval: bool | None = flag(
         None, "evaluate before and after training; without --do_train, only evaluate"
     )
-    eval_strategy: Strategy = flag("no", "whether to evaluate during training too, and when")
+    eval_strategy: Strategy = flag(
+        "no",
+        "whether to evaluate during training too, and when. --eval_steps implies steps, and a "
+        "classifier evaluates after each epoch",
+    )
     eval_steps: float | None = flag(
         None, "evaluate every so many steps, or a share of the run if below 1"
     )
@@ -73,7 +77,7 @@ class CommonTrainerFlags:
     use_cpu: bool = flag(False, "run on the CPU although there is a GPU")
     ddp_timeout: int = flag(1800, "seconds that a process waits for the others")
     ddp_find_unused_parameters: bool | None = flag(
-        None, "let DDP look for weights that got no gradient; by default it does not"
+        None, "let DDP look for weights that got no gradient; by default false"
     )
 
 

@@ -12,8 +12,12 @@ _MOST_SECONDS = 86_400
 class DoctorSettings:
     """Doctor"""
 
-    output_dir: str = flag(".", "where your runs will write; its disk is checked")
-    build_ops: tuple[str, ...] = flag((), "really build these DeepSpeed ops, or all: minutes each")
+    output_dir: str = flag(".", "the folder that your runs will write to, whose disk is checked")
+    build_ops: tuple[str, ...] = flag(
+        (),
+        "compile these DeepSpeed ops, such as cpu_adam, or all of them with all; each takes "
+        "minutes",
+    )
     timeout: float = flag(300, "seconds after which a check counts as hung")
     json: bool = flag(False, "print the findings as JSON")
 

@@ -15,12 +15,20 @@ _FOR_PLAIN_TEXT = ("stride", "last_word", "text_column", "line_by_line")
 class EvaluationSettings:
     """Scoring"""
 
-    stride: int | None = flag(None, "move the window by so many tokens; by default, a whole block")
-    per_document: bool = flag(False, "score each row or document alone, and list the scores")
+    stride: int | None = flag(
+        None,
+        "score with a sliding window that moves by this many tokens, which gives each token more "
+        "context; by default windows do not overlap",
+    )
+    per_document: bool = flag(
+        False, "score each row, document or FASTA record alone, and list the scores"
+    )
     last_word: bool = flag(False, "score only the last word of each row, as LAMBADA does")
-    output_file: str | None = flag(None, "write the list of --per_document here, as JSON Lines")
+    output_file: str | None = flag(
+        None, "write the scores of --per_document to this file, as JSON Lines"
+    )
     per_device_eval_batch_size: int | None = flag(
-        None, "blocks in a batch; by default 8 on a GPU and 2 on the CPU"
+        None, "sequences that a device scores at once; by default 8 on a GPU and 2 on the CPU"
     )
 
     def __post_init__(self) -> None:
@@ -44,13 +52,23 @@ class AnswerSettings:
     """Rows of prompts and answers"""
 
     metric: tuple[str, ...] = flag(
-        (), "generate answers and score them: exact_match, bleu, rouge, or an evaluate metric"
+        (),
+        "generate answers and score them with exact_match, bleu, rouge, or a metric of the "
+        "evaluate library",
     )
     task: Literal["clm", "sft"] | None = flag(
-        None, "score all the text (clm) or the answers (sft); by default, the columns decide"
+        None,
+        "score all the text (clm) or only the answers (sft); by default chosen from the data's "
+        "columns",
     )
-    prompt_column: str | None = flag(None, "the column with the prompts, if it has no usual name")
-    completion_column: str | None = flag(None, "the column with the answer, or a list of them")
+    prompt_column: str | None = flag(
+        None, "the column with the prompts; by default a usual name, such as prompt or instruction"
+    )
+    completion_column: str | None = flag(
+        None,
+        "the column with each row's answer, or its list of right answers; by default a usual "
+        "name, such as completion or output",
+    )
 
     def __post_init__(self) -> None:
         if not all(name.strip() for name in self.metric):

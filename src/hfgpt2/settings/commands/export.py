@@ -11,15 +11,21 @@ from hfgpt2.settings.fields import flag
 class ExportSettings:
     """Export"""
 
-    checkpoint: str = flag("", "a checkpoint, an output folder or a model folder", positional=True)
-    output_dir: str | None = flag(None, "the model folder to write; leave it out to only push")
+    checkpoint: str = flag(
+        "",
+        "what to export: a checkpoint, a run's folder, an adapter or a model folder",
+        positional=True,
+    )
+    output_dir: str | None = flag(
+        None, "the folder to write; without it, --push_to_hub uploads the model as it is"
+    )
     overwrite_output_dir: bool = flag(False, "replace the model in a folder that is not empty")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
-        "auto", "of the written weights; auto keeps them as they are stored"
+        "auto", "the type of the written weights; auto keeps them as they are stored"
     )
     config_name: str | None = flag(None, "the config, for a checkpoint that has none")
     tokenizer_name: str | None = flag(None, "the tokenizer, for a checkpoint that has none")
-    trust_remote_code: bool = flag(False, "run code that comes with the model")
+    trust_remote_code: bool = flag(False, "allow Python code that comes with the model to run")
     output_format: Literal["transformers", "gguf"] = flag(
         "transformers", "gguf writes model.gguf for llama.cpp, and a Modelfile for Ollama"
     )

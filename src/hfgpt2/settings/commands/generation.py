@@ -26,19 +26,29 @@ class PromptSettings:
     """Prompts and output"""
 
     prompt: str | None = flag(
-        None, "the text to continue; by default, each line of the input", verbatim=True
+        None,
+        "the text to continue. A backslash is kept as it is, so write $'A:\\n' in bash for a line "
+        "break; by default each line of standard input",
+        verbatim=True,
     )
-    prompt_file: str | None = flag(None, "a text file with one prompt a line, or a table or JSON")
-    encoding: str = flag("utf-8", "the encoding of that file, or of standard input")
+    prompt_file: str | None = flag(
+        None, "a text file with one prompt on each line, or a CSV, JSON or Parquet file of rows"
+    )
+    encoding: str = flag("utf-8", "the encoding of --prompt_file, or of standard input")
     num_return_sequences: int = flag(1, "how many texts to write for each prompt")
-    output_file: str | None = flag(None, "write here instead of to the terminal")
+    output_file: str | None = flag(None, "write the texts to this file instead of standard output")
     output_format: Literal["text", "jsonl", "fasta"] | None = flag(
-        None, "by default text on the terminal, fasta in a .fasta file and jsonl in any other"
+        None,
+        "how the texts are written; by default text on standard output, fasta in a .fasta file, "
+        "and jsonl in any other file",
     )
     input_format: Literal["auto", "text", "csv", "json"] = flag(
-        "auto", "the format of standard input, or of a --prompt_file with another ending"
+        "auto",
+        "read the prompts in this format, whatever their file ending; useful for standard input",
     )
-    prompt_column: str | None = flag(None, "the column with the prompts, if it has no usual name")
+    prompt_column: str | None = flag(
+        None, "the column with the prompts; by default a usual name, such as prompt or instruction"
+    )
 
     def __post_init__(self) -> None:
         for name in ("input_format", "prompt_column") if self.prompt is not None else ():
@@ -64,13 +74,17 @@ class ChatSettings:
     """Chat"""
 
     chat: bool | None = flag(
-        None, "ask through the chat template; by default, only instructions and conversations"
+        None,
+        "put each prompt into the model's chat template; by default only rows of instructions or "
+        "conversations",
     )
     system_prompt: str | None = flag(
-        None, "a first turn that tells the model how to answer", verbatim=True
+        None, "a system message that comes before each conversation", verbatim=True
     )
     chat_template: str | None = flag(
-        None, "plain, chatml, alpaca or a Jinja file; by default, the model's own"
+        None,
+        "how a conversation becomes text: plain, chatml, alpaca or a Jinja file; by default the "
+        "model's own template",
     )
 
     def __post_init__(self) -> None:
@@ -89,21 +103,35 @@ class SamplingSettings:
     """Sampling"""
 
     max_new_tokens: int = flag(128, "stop after this many tokens")
-    min_new_tokens: int = flag(0, "do not pick the end-of-text token before this many")
+    min_new_tokens: int = flag(0, "do not end a text before it has this many new tokens")
     temperature: float | None = flag(
-        None, f"0 is greedy; by default {DEFAULT_TEMPERATURE}, or 0 for an encoder-decoder model"
+        None,
+        "higher is more random, and 0 always takes the likeliest token; by default "
+        f"{DEFAULT_TEMPERATURE}, or 0 for an encoder-decoder model",
     )
-    do_sample: bool | None = flag(None, "false is --temperature 0")
+    do_sample: bool | None = flag(
+        None, "false always takes the likeliest token, as --temperature 0 does"
+    )
     top_k: int = flag(50, "draw from this many of the likeliest tokens; 0 for all")
     top_p: float = flag(1.0, "draw from the likeliest tokens that add up to this probability")
-    min_p: float = flag(0.0, "leave out tokens under this share of the best one's probability")
-    repetition_penalty: float = flag(1.0, "above 1, tokens that have appeared are less likely")
-    no_repeat_ngram_size: int = flag(0, "never repeat a run of this many tokens")
-    stop_strings: tuple[str, ...] = flag((), r"end the text before any of these; \n is a new line")
-    seed: int | None = flag(None, "by default a new one, which is printed")
-    num_beams: int = flag(1, "above 1, search for the likeliest text with so many beams")
-    length_penalty: float = flag(1.0, "a beam's score is divided by its length to this power")
-    early_stopping: bool = flag(False, "end the search as soon as --num_beams texts are finished")
+    min_p: float = flag(
+        0.0, "leave out tokens whose probability is below this share of the likeliest one's"
+    )
+    repetition_penalty: float = flag(
+        1.0, "above 1, tokens that have already appeared become less likely"
+    )
+    no_repeat_ngram_size: int = flag(0, "never repeat a sequence of this many tokens; 0 allows any")
+    stop_strings: tuple[str, ...] = flag(
+        (), "end the text before any of these strings, in which \\n stands for a line break"
+    )
+    seed: int | None = flag(None, "the seed for sampling; by default a new one, which is printed")
+    num_beams: int = flag(1, "above 1, use beam search with this many beams instead of sampling")
+    length_penalty: float = flag(
+        1.0,
+        "in beam search, a text's log-probability is divided by its length to this power, so "
+        "higher favours longer texts",
+    )
+    early_stopping: bool = flag(False, "end beam search as soon as --num_beams texts are finished")
 
     def __post_init__(self) -> None:
         _require_at_least(self, 1, "max_new_tokens", "num_beams")
@@ -164,13 +192,21 @@ class DecodingSettings:
 
     per_device_eval_batch_size: int = flag(8, "how many texts to write at once")
     quantize: Literal["none", "int8"] = flag(
-        "none", "8-bit weights, for GPT-2 and GPT-Neo on a CPU"
+        "none",
+        "int8 decodes faster, with 8-bit weights and slightly different results; for GPT-2 and "
+        "GPT-Neo on a CPU",
     )
     prompt_lookup_num_tokens: int = flag(
-        0, "guess this many tokens ahead from the text so far; the output stays the same"
+        0,
+        "guess this many tokens ahead by copying from the text so far, which speeds up repetitive "
+        "text and leaves the output the same",
     )
-    fused_kernels: bool = flag(True, "decode GPT-2 and GPT-Neo in C, or on a GPU as a CUDA graph")
-    torch_compile: bool | None = flag(None, "on a GPU, compile the step; by default, if that pays")
+    fused_kernels: bool = flag(
+        True, "use the fast decoder for GPT-2 and GPT-Neo; false uses Transformers' generate"
+    )
+    torch_compile: bool | None = flag(
+        None, "compile the GPU decoder with torch.compile; by default only if that saves time"
+    )
 
     def __post_init__(self) -> None:
         _require_at_least(self, 1, "per_device_eval_batch_size")

@@ -12,10 +12,14 @@ class PlanSettings:
     """Plan"""
 
     hardware: str | None = flag(
-        None, "such as 8xV100-16GB, or 2x8xA100-80GB for two nodes; by default, this machine"
+        None,
+        "the devices to plan for, such as 8xV100-16GB, or 2x8xA100-80GB for two nodes; by default "
+        "this machine",
     )
-    host_memory: str | None = flag(None, "the memory of each node, such as 64GB")
-    network_gbps: float = flag(100.0, "the network between nodes, in gigabits a second")
+    host_memory: str | None = flag(None, "the main memory of each node, such as 64GB")
+    network_gbps: float = flag(
+        100.0, "the speed of the network between nodes, in gigabits a second"
+    )
     write_json: str | None = flag(None, "write the recommended ZeRO JSON to this new file")
 
     def __post_init__(self) -> None:

@@ -13,16 +13,21 @@ from hfgpt2.settings.task import PAIR_HELP
 class PredictSettings:
     """Predictions"""
 
-    test_file: tuple[str, ...] = flag((), "rows to classify: TSV, CSV, JSONL, or a text a line")
-    output_file: str = flag("", "the TSV to write, with a label for each row")
-    output_prob: bool = flag(False, "add a column prob, with the probability of each label")
+    test_file: tuple[str, ...] = flag(
+        (), "the rows to classify: TSV, CSV, JSON Lines, or a text file with one row on each line"
+    )
+    output_file: str = flag("", "the TSV file to write, with a label for each row")
+    output_prob: bool = flag(False, "add a column named prob, with the probability of each label")
     text_column: str | None = flag(None, "the column with the text; by default, text or text_a")
     text_pair_column: str | None = flag(None, PAIR_HELP)
-    block_size: int | None = flag(None, "cut texts to this many tokens; by default, as in training")
-    per_device_eval_batch_size: int = flag(32, "rows at a time")
+    block_size: int | None = flag(
+        None, "cut texts to this many tokens; by default the length used in training"
+    )
+    per_device_eval_batch_size: int = flag(32, "rows that a device classifies at once")
     encoding: str = flag("utf-8", "the encoding of --test_file")
     input_format: Literal["auto", "text", "csv", "json"] = flag(
-        "auto", "the format of stdin, or of files with other endings"
+        "auto",
+        "read the rows in this format, whatever their file ending; useful for standard input",
     )
 
     def __post_init__(self) -> None:

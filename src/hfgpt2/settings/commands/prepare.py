@@ -10,5 +10,5 @@ class OutputSettings:
     """Output"""
 
     output_dir: str | None = flag(None, "the folder for the token files")
-    overwrite_output_dir: bool = flag(False, "replace token files of other data")
+    overwrite_output_dir: bool = flag(False, "replace token files that were made from other data")
     json: bool = flag(False, "print the counts as JSON")

@@ -1,7 +1,7 @@
 """The flags that `eval`, `generate`, `chat` and `predict` share."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, get_type_hints
 
 from hfgpt2.errors import UserError
@@ -15,7 +15,9 @@ from hfgpt2.settings.sources.flags import build_section, flags_of, typed_values
 from hfgpt2.settings.sources.spellings import GENERATION_FLAGS, PRECISIONS, translate_generation
 
 _HELP = {
-    "model_name_or_path": "a Hub name, run's folder, checkpoint or adapter; by default, gpt2",
+    "model_name_or_path": (
+        "the model, as a Hub name, a run's folder, a checkpoint or an adapter; by default gpt2"
+    ),
     "model_type": "the architecture, if the model's config does not name it",
     "config_name": "a config to use in place of the model's",
     "dtype": "another way to give --precision",
@@ -32,9 +34,15 @@ class ServingSettings:
     """Running the model"""
 
     precision: Literal["auto", "bf16", "fp16", "fp32"] = flag(
-        "fp32", "auto is bf16 where the hardware has it, fp16 on older GPUs, else fp32"
+        "fp32",
+        "the precision to compute in; auto is bf16 where the hardware has it, fp16 on older GPUs, "
+        "and otherwise fp32",
     )
-    mp_size: int = flag(1, "split each copy of the model over this many ranks")
+    mp_size: int = flag(
+        1,
+        "split the model over this many devices (tensor parallelism); start at least as many "
+        "processes with a launcher",
+    )
     use_cpu: bool = flag(False, "run on the CPU although there is a GPU")
     json: bool = flag(False, "print the results as JSON")
 
@@ -47,7 +55,7 @@ def serving_usage(
     prog: str,
     description: str,
     *sections: type,
-    most_used: Mapping[str, str] | None = None,
+    most_used: Sequence[str] = (),
     without: Collection[str] = (),
 ) -> Usage:
     """Without the flags that only make or train a model."""
@@ -57,11 +65,10 @@ def serving_usage(
         for name, declared in flags_of(section).items()
         if name not in _FOR_TRAINING.get(section, ()) and name not in without
     }
-    for name in flags.keys() & _HELP:
-        flags[name] = replace(flags[name], help=_HELP[name])
     if SamplingSettings in sections:
         flags |= GENERATION_FLAGS
-    return Usage(prog, description, flags, most_used or {}, model_first)
+    helps = {name: text for name, text in _HELP.items() if name in flags}
+    return Usage(prog, description, flags, most_used, model_first).reworded(**helps)
 
 
 def read_serving(usage: Usage, argv: list[str]) -> dict[str, Any]:
@@ -80,7 +87,9 @@ def parse_serving(
     most_used: Mapping[str, str] | None = None,
 ) -> list[Any]:
     """One instance of each section."""
-    given = read_serving(serving_usage(prog, description, *sections, most_used=most_used), argv)
+    usage = serving_usage(prog, description, *sections, most_used=[*(most_used or ())])
+    helps = {name: text for name, text in (most_used or {}).items() if text}
+    given = read_serving(usage.reworded(**helps), argv)
     return [build_section(section, given) for section in sections]
 
 

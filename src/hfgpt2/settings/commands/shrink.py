@@ -15,19 +15,27 @@ _EXAMPLE = "hfgpt2 shrink gpt2 --num_layers 4 --output_dir small"
 class ShrinkSettings:
     """Shrink"""
 
-    model: str = flag("", "a Hub name, a model folder or a run's folder", positional=True)
+    model: str = flag(
+        "", "the model to shrink: a Hub name, a model folder or a run's folder", positional=True
+    )
     model_name_or_path: str = flag("", "the same as MODEL")
-    num_layers: int | None = flag(None, "keep this many layers, evenly spread from first to last")
-    keep_layers: tuple[str, ...] = flag((), "or keep these, counted from 0, as in 0-2,6,11")
+    num_layers: int | None = flag(
+        None, "keep this many layers, evenly spaced from the first to the last"
+    )
+    keep_layers: tuple[str, ...] = flag(
+        (), "keep these layers instead, counted from 0, as in 0-2,6,11"
+    )
     output_dir: str = flag("", "the model folder to write")
     overwrite_output_dir: bool = flag(False, "replace the model in a folder that is not empty")
     tokenizer_name: str | None = flag(None, "the tokenizer, for a model that has none")
-    cache_dir: str | None = flag(None, "where downloads are kept")
-    model_revision: str = flag("main", "the model's branch, tag or commit")
+    cache_dir: str | None = flag(None, "the folder for downloads; by default Hugging Face's cache")
+    model_revision: str = flag("main", "the model's branch, tag or commit on the Hub")
     token: str | None = field(
-        default=None, repr=False, metadata={"help": "a Hub token; by default, your login"}
+        default=None,
+        repr=False,
+        metadata={"help": "a token for private Hub repositories; by default your login"},
     )
-    trust_remote_code: bool = flag(False, "run code that comes with the model")
+    trust_remote_code: bool = flag(False, "allow Python code that comes with the model to run")
 
     def __post_init__(self) -> None:
         if bool(self.model) == bool(self.model_name_or_path):

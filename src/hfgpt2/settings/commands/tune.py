@@ -20,11 +20,17 @@ _DOUBLINGS = range(-3, 4)
 class TuneSettings:
     """Tune"""
 
-    budget: str = flag("1.5x", "for all trials: a multiple of the run's steps, or a time like 30m")
+    budget: str = flag(
+        "1.5x",
+        "the cost of all trials together: a multiple of the real run's steps, or a time such as "
+        "30m",
+    )
     learning_rates: tuple[float, ...] = flag(
         (), "the rates to try; by default seven, each twice the last, around --learning_rate"
     )
-    tune_dir: str | None = flag(None, "where the results go; by default OUTPUT_DIR-tune")
+    tune_dir: str | None = flag(
+        None, "the folder for the trials' results and chart; by default OUTPUT_DIR-tune"
+    )
 
     def __post_init__(self) -> None:
         try:

@@ -1,7 +1,6 @@
 """A command's usage: its help, and the reading of its command line."""
 
 import argparse
-import dataclasses
 import json
 import logging
 import re
@@ -9,7 +8,8 @@ import sys
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any, NoReturn
 
@@ -21,6 +21,7 @@ from hfgpt2.settings.sources.suggestions import flag_suggestion
 logger = logging.getLogger(__name__)
 
 MODEL_FLAG = "model_name_or_path"
+_WIDTH = 100
 
 
 def model_first(argv: list[str]) -> list[str]:
@@ -33,12 +34,16 @@ class Usage:
     prog: str
     description: str
     flags: Mapping[str, Flag]
-    # With another help text, or "" for the flag's own. `--help` explains these alone.
-    most_used: Mapping[str, str] = field(default_factory=dict)
+    most_used: Sequence[str] = ()  # if there are any, `--help` explains these alone
     # Puts a flag before a first word that has none.
     name_first_word: Callable[[list[str]], list[str]] | None = None
     # Those whose types take long to load, and which `flags` only outlines.
     exact_flags: Callable[[], Mapping[str, Flag]] = dict
+
+    def reworded(self, **helps: str) -> "Usage":
+        """With another help text for flags that mean something else in this command."""
+        changed = {name: replace(self.flags[name], help=text) for name, text in helps.items()}
+        return replace(self, flags={**self.flags, **changed})
 
     def screen(self, argv: list[str]) -> None:
         """Answer `--help` and refuse an unknown flag, for which no library need be loaded."""
@@ -96,39 +101,36 @@ class Usage:
             allow_abbrev=False,  # a new flag would break an abbreviation that scripts rely on
             argument_default=argparse.SUPPRESS,
             add_help=False,
+            formatter_class=partial(argparse.HelpFormatter, width=_WIDTH),
         )
         groups: dict[str | None, Any] = {}
         for flag in flags.values():
             if flag.heading not in groups:
                 groups[flag.heading] = parser.add_argument_group(flag.heading)
-            options: dict[str, Any] = {"help": _help(flag), "metavar": flag.kind.__name__.upper()}
+            options: dict[str, Any] = {"help": _help(flag), "metavar": flag.placeholder}
             if flag.positional:
-                options.update(nargs="?", metavar=flag.name.upper())
+                options.update(nargs="?")
             elif flag.many:
                 options.update(nargs="+")
             elif flag.bare is not None:
                 options.update(nargs="?", const=flag.bare)
-            if 0 < len(flag.choices) < 8:
-                options["metavar"] = "|".join(flag.choices)
             groups[flag.heading].add_argument(
                 flag.name if flag.positional else f"--{flag.name}", action=_KeepAll, **options
             )
         return parser
 
     def _short_help(self) -> str:
-        first = {
-            name: dataclasses.replace(
-                self.flags[name], heading="Most used", help=text or self.flags[name].help
-            )
-            for name, text in self.most_used.items()
-        }
+        first = {name: replace(self.flags[name], heading="Most used") for name in self.most_used}
         others: dict[str | None, list[str]] = {}
         for name, flag in self.flags.items():
             if name not in first and flag.help is not None:
                 others.setdefault(flag.heading, []).append(f"--{name}")
         lists = (
             textwrap.fill(
-                f"{heading}: {' '.join(names)}", 100, initial_indent="  ", subsequent_indent="    "
+                f"{heading}: {' '.join(names)}",
+                _WIDTH,
+                initial_indent="  ",
+                subsequent_indent="    ",
             )
             for heading, names in others.items()
         )
@@ -178,7 +180,7 @@ def _usual_spelling(word: str, flags: Mapping[str, Flag]) -> str:
 def _help(flag: Flag) -> str:
     if flag.help is None:
         return argparse.SUPPRESS
-    shown = "" if flag.default in (None, (), "") or flag.default is False else f" [{flag.default}]"
+    shown = "" if flag.shown_default in ("", "false") else f" [{flag.shown_default}]"
     return (flag.help + shown).replace("%", "%%")
 
 
@@ -204,7 +206,9 @@ def read_flags(
     description: str,
     most_used: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    return Usage(prog, description, flags, most_used or {}).read(argv)
+    """`most_used` has another help text for each of those flags, or "" for its own."""
+    helps = {name: text for name, text in (most_used or {}).items() if text}
+    return Usage(prog, description, flags, [*(most_used or ())]).reworded(**helps).read(argv)
 
 
 def parse_sections(argv: list[str], prog: str, description: str, *sections: type) -> list[Any]:

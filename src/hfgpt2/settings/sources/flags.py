@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from hfgpt2.errors import UserError
 from hfgpt2.settings.limits import check_nesting, too_deep
-from hfgpt2.settings.sources.precedence import SECRETS
+from hfgpt2.settings.sources.precedence import SECRETS, show
 from hfgpt2.settings.sources.suggestions import flag_suggestion, suggestion
 
 if TYPE_CHECKING:
@@ -47,6 +47,24 @@ class Flag:
     positional: bool = False
     bare: str | None = None  # what the flag means with no value after it
     verbatim: bool = False  # text for the model, in which a backslash is no escape
+
+    @property
+    def placeholder(self) -> str:
+        """What stands for its value in help."""
+        if self.positional:
+            return self.name.upper()
+        if 0 < len(self.choices) < 8:
+            return "|".join(self.choices)
+        return "JSON" if self.kind is dict else self.kind.__name__.upper()
+
+    @property
+    def shown_default(self) -> str:
+        """Empty where there is none, or where the help says it in words."""
+        if "; by default" in (self.help or ""):
+            return ""
+        if isinstance(self.default, bool):
+            return str(self.default).lower()
+        return "" if self.default in (None, ()) else show(self.default)
 
     def convert(self, value: Any, source: str | None = None) -> Any:
         """The typed value of what a command line, a recipe or a JSON holds."""

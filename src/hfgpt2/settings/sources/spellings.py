@@ -52,6 +52,21 @@ TRANSLATED = {
     "torch_compile_mode": Flag("torch_compile_mode"),
     "torchdynamo": Flag("torchdynamo"),
 }
+# What those come to, for the flag reference.
+TRANSLATIONS = {
+    "adafactor": "`--optim adafactor`",
+    **dict.fromkeys(
+        ["gradient_checkpointing", "activation_checkpointing"], "`--checkpointing full`"
+    ),
+    "warmup_ratio": "--warmup_steps, as a share of the run",
+    "checkpoint_path": "--output_dir, as that folder's subfolder named after --run_type",
+    "push_to_hub_organization": "The owner in --hub_model_id",
+    "use_auth_token": "--token",
+    **dict.fromkeys(
+        ["torch_compile_backend", "torch_compile_mode", "torchdynamo"],
+        "--torch_compile, with the default backend and mode",
+    ),
+}
 
 _NO_EFFECT_BY_REASON = {
     "batches are slices of token files, made in the training process": """
