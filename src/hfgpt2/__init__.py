@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hfgpt2 import _moved, errors
+from hfgpt2 import _moved
 
 if TYPE_CHECKING:
     from hfgpt2.api import train
@@ -21,7 +21,9 @@ sys.meta_path.insert(0, _moved.Finder())
 
 def __getattr__(name: str) -> object:
     if name in ("load", "train"):
-        errors.refuse_windows()
+        from hfgpt2.errors import refuse_windows  # only now, since the finder must load it
+
+        refuse_windows()
     if name in _HOMES:
         return getattr(import_module(f"hfgpt2.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'hfgpt2' has no attribute {name!r}")
