@@ -150,7 +150,8 @@ def chosen_dtype(stored: StoredModel, settings: ExportSettings) -> torch.dtype:
 
 def finite(weights: Weights, folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in weights:
-        if not tensor.isfinite().all():
+        # In parts, since the test makes copies.
+        if not all(part.isfinite().all() for part in tensor.flatten().split(1 << 20)):
             raise UserError(f"{folder}: {name} is not finite. Use a checkpoint from before that.")
         yield name, tensor
 
