@@ -21,7 +21,7 @@ from hfgpt2.data.chat_templates import use_template
 from hfgpt2.data.conversations import Message
 from hfgpt2.errors import RunError, UserError
 from hfgpt2.publishing.gguf import tensors
-from tests.support import adapters, chats, llama_cpp, saved, tiny
+from tests.support import adapters, chats, llama_cpp, saved, tiny, zero_ranks
 from tests.support.hub import LoopbackHub
 from tests.support.llama_cpp import export, save
 
@@ -76,6 +76,24 @@ def test_an_adapter_is_merged(tmp_path):
     file = export(tmp_path / "adapter", tmp_path / "out")
     assert sorted(path.name for path in file.parent.iterdir()) == ["Modelfile", "model.gguf"]
     assert_same_logits(file, adapted)
+
+
+def test_an_adapters_new_tokens_get_rows(tmp_path):
+    adapters.save_random(save(tmp_path / "base"), adapter := tmp_path / "adapter")
+    use_template(tiny.tokenizer(), "chatml").tokenizer.save_pretrained(adapter)
+    main([str(adapter), "--output_dir", str(tmp_path / "merged")])
+    file = export(adapter, tmp_path / "out")
+    assert header(file)["eot_token_id"] == tiny.VOCAB + 1
+    assert_same_logits(file, AutoModelForCausalLM.from_pretrained(tmp_path / "merged"))
+
+
+@pytest.mark.slow
+def test_a_bare_zero3_checkpoint_gives_its_master_weights(tmp_path, model_dir):
+    folder, model = zero_ranks.results(), tiny.gpt2(n_embd=15, n_head=3)
+    model.config.to_json_file(tmp_path / "config.json")
+    model.load_state_dict(torch.load(folder / "stage3.pt"), strict=False)
+    flags = ("--config_name", tmp_path / "config.json", "--tokenizer_name", model_dir)
+    assert_same_logits(export(folder / "stage3", tmp_path / "out", *flags), model)
 
 
 def test_an_unfinished_run_gives_its_checkpoint(tmp_path):

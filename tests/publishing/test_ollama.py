@@ -45,7 +45,8 @@ def test_ollama_writes_the_prompts_that_the_model_learned(tmp_path, ollama, name
 
 
 @pytest.mark.parametrize(
-    ("name", "rule"), [("gpt2", "gpt-2"), ("llama_3", "llama-bpe"), ("qwen3", "qwen2")]
+    ("name", "rule"),
+    [("gpt2", "gpt-2"), ("llama_3", "llama-bpe"), ("qwen2", "qwen2"), ("qwen3", "qwen2")],
 )
 def test_ollama_gives_the_same_probabilities(tmp_path, ollama, name, rule):
     tokenizer = use_template(llama_cpp.tokenizer(rule), "chatml").tokenizer
