@@ -368,7 +368,7 @@ def test_a_push_takes_both_files_and_leaves_the_repos_model(tmp_path, hub):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [(None, "are missing"), (torch.nan, "not finite"), (1e5, "too large for F16")],
+    [(None, "is missing"), (torch.nan, "not finite"), (1e5, "too large for F16")],
 )
 def test_bad_weights_leave_the_earlier_files(tmp_path, value, message):
     file = export(source := save(tmp_path / "in"), tmp_path / "out")
