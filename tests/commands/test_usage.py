@@ -107,6 +107,8 @@ def test_the_most_used_flags_of_train():
         ("train", "--overwrite_outptu_dir", "overwrite_output_dir"),
         ("train", "--write_output_dir", None),
         ("train", "--max_tokens", None),
+        ("train", "--max_samples", "max_train_samples"),
+        ("export", "--format", "output_format"),
         ("tune", "--lr", "learning_rate"),
         ("plan", "--batch_size", "per_device_train_batch_size"),
         ("prepare", "--batch_size", None),

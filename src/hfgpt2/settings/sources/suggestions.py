@@ -25,7 +25,7 @@ _MEANINGS = {
     "per_device_train_batch_size per_device_eval_batch_size": """
         batch batch_size batchsize bs b micro_batch micro_batch_size train_batch_size
         global_batch_size total_batch_size per_device_batch_size device_batch_size
-        per_device_train_batch_size""",
+        per_device_train_batch_size bsz batch_size_per_gpu""",
     "per_device_eval_batch_size": "eval_batch_size val_batch_size",
     "gradient_accumulation_steps": """
         grad_accum grad_accum_steps grad_acc accumulation_steps accumulate_grad_batches
@@ -44,6 +44,11 @@ _MEANINGS = {
     "adam_beta1": "beta1",
     "adam_beta2": "beta2",
     "max_grad_norm": "grad_clip clip_grad gradient_clipping gradient_clip_val",
+    "max_train_samples max_eval_samples": "max_samples",
+    "preprocessing_num_workers": "num_workers num_proc",
+    "overwrite_output_dir": "overwrite",
+    "output_format": "format outtype",
+    "do_eval": "eval evaluate",
     "eval_steps": "eval_interval eval_every val_every steps_per_eval",
     "max_eval_samples": "eval_iters val_batches limit",
     "save_steps": "save_interval save_every save_checkpoint_steps checkpointing_steps",
