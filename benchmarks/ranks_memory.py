@@ -1,4 +1,4 @@
-"""Peak resident memory of each rank in a short run, for docs/large-models.md and docs/lora.md.
+"""Peak resident memory of each rank in a short run, for docs/performance.md.
 
     python benchmarks/ranks_memory.py --ranks 2 "--deepspeed zero1" "--deepspeed zero3"
 

@@ -6,7 +6,7 @@
 # `--model_name_or_path gpt2 --learning_rate 1e-4`. A few thousand rows may repay more epochs.
 # Hardware: a CPU with 8 GB of memory, or one GPU.
 # Result: measured on a CPU, with `--max_train_samples 8000` on SST-2: about 90% validation
-# accuracy, or 86% with GPT-2. docs/tasks.md has the figures.
+# accuracy, or 86% with GPT-2. docs/performance.md has the figures.
 task: classification
 model_name_or_path: google-bert/bert-base-uncased
 block_size: 128

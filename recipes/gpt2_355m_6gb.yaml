@@ -5,8 +5,8 @@
 # AdamW's state alone would take 2.6 GiB; Adafactor's takes a few MiB. It needs whole tensors, so
 # there is no ZeRO, and nothing is offloaded.
 # Hardware: one card of 6 GB, such as an RTX 2060, and 8 GB of host memory.
-# Result: not measured; this recipe has not been run on a GPU. docs/planning.md has its estimated
-# memory.
+# Result: not measured; this recipe has not been run on a GPU. `hfgpt2 plan --recipe
+# gpt2_355m_6gb --hardware RTX2060-6GB` estimates its memory.
 model_name_or_path: openai-community/gpt2-medium
 train_file: book.txt
 optim: adafactor

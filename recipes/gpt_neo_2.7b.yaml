@@ -8,7 +8,7 @@
 # Hardware: four V100s of 16 GB, and 32 GB of host memory. V100s need the PyTorch that is built
 # for CUDA 12.6, since the default one starts at the T4's generation.
 # Result: not measured; this recipe has not been run at its real size, on any hardware.
-# docs/planning.md has its estimated memory.
+# `hfgpt2 plan --recipe gpt_neo_2.7b --hardware 4xV100-16GB` estimates its memory.
 model_name_or_path: EleutherAI/gpt-neo-2.7B
 train_file: rows.map
 deepspeed: zero3

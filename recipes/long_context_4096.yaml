@@ -5,7 +5,7 @@
 # Add --train_file FILE to use your own documents: the longer they are, the more there is to learn.
 # Hardware: sized for one GPU of 16 GB or more. The 1,000 steps are 66 million tokens on each rank.
 # Result: a stock checkpoint with 4,096 positions. This recipe has not been run to its end, on any
-# hardware; docs/long-context.md has the losses measured right after extending.
+# hardware; docs/performance.md has the losses measured right after extending.
 model_name_or_path: openai-community/gpt2
 max_positions: 4096
 block_size: 4096

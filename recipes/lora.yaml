@@ -3,8 +3,8 @@
 #   hfgpt2 train --recipe lora --train_file FILE
 #   hfgpt2 export output/gpt2-xl-lora --output_dir gpt2-xl-merged
 #
-# Hardware: sized for one GPU of 6 GB or more, on which it has not been run. docs/lora.md has the
-# peak memory of this shape, measured on a CPU with random weights.
+# Hardware: sized for one GPU of 6 GB or more, on which it has not been run. docs/performance.md
+# has the peak memory of this shape, measured on a CPU with random weights.
 # Result: a peft adapter of 39 MB. The recipe has not been run on the pretrained weights.
 model_name_or_path: openai-community/gpt2-xl
 lora_rank: 8

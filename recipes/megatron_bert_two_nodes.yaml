@@ -4,7 +4,7 @@
 #     --output_dir openwebtext-bert-tokens    # on each node
 #   deepspeed --hostfile hostfile run_clm.py --recipe megatron_bert_two_nodes
 #
-# A step is 1,024 blocks on sixteen GPUs, and a checkpoint takes 46 GB. docs/nodes.md has the
+# A step is 1,024 blocks on sixteen GPUs, and a checkpoint takes 46 GB. docs/scaling.md has the
 # hostfile. For your own text, such as Chinese with a document a line, replace the data set with
 # `--train_file corpus.txt --line_by_line --tokenizer_name vocab.txt`.
 # Hardware: two nodes of eight GPUs with 32 GB or more.

@@ -4,7 +4,7 @@
 #   deepspeed --hostfile hostfile run_clm.py --recipe megatron_gpt2_two_nodes
 #
 # A step is 512 blocks on sixteen GPUs. No rank ever holds the whole model, and a checkpoint takes
-# 100 GB. docs/nodes.md has the hostfile; `hfgpt2 plan --recipe megatron_gpt2_two_nodes --hardware
+# 100 GB. docs/scaling.md has the hostfile; `hfgpt2 plan --recipe megatron_gpt2_two_nodes --hardware
 # 16xA100-40GB` estimates memory and time, and weighs a pipeline against stage 3.
 # Hardware: two nodes of eight GPUs with 32 GB or more.
 # Result: not measured; this recipe has not been run at its real size, on any hardware.

@@ -7,7 +7,6 @@
 # Hardware: eight cards of 16 GB, such as T4s, and 64 GB of host memory. V100s need the PyTorch
 # that is built for CUDA 12.6, since the default one starts at the T4's generation.
 # Result: not measured; this recipe has not been run at its real size, on any hardware.
-# docs/planning.md has its estimated memory.
 model_name_or_path: nferruz/ProtGPT2
 train_file: proteins.fasta
 deepspeed: zero1

@@ -5,8 +5,8 @@
 # input.txt is any text of a megabyte or more. To train for longer, give the same command with a
 # larger --max_steps: the run goes back to before its decay.
 # Hardware: any laptop.
-# Result: not measured as it stands. docs/performance.md has this model on OpenWebText, where 400
-# steps come to about a minute and a half on one core.
+# Result: validation loss 7.63 to 4.71, on 1,000 OpenWebText documents, on one AMD EPYC core (bf16).
+# docs/guides/pre-train.md goes through that run.
 model_type: gpt2
 config_overrides: n_layer=4,n_embd=128,n_head=4,n_positions=128,attn_pdrop=0,resid_pdrop=0,embd_pdrop=0
 train_tokenizer: 2048

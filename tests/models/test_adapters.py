@@ -121,7 +121,7 @@ def test_new_tokens_and_positions_are_trained_and_kept(model_dir, tmp_path):
     whole = [name for name, p in model.named_parameters() if p.requires_grad and "lora" not in name]
     assert whole == ["transformer.wte.weight", "transformer.wpe.weight"]
     train_and_save(model, tmp_path, load_tokenizer(settings))
-    # As docs/lora.md tells those who use peft alone.
+    # As docs/memory.md tells those who use peft alone.
     base = AutoModelForCausalLM.from_pretrained(
         model_dir,
         config=AutoConfig.from_pretrained(tmp_path / "model_config.json"),

@@ -1,4 +1,7 @@
-"""A rough time for one step: arithmetic, memory traffic, launching, communication and waiting."""
+"""A rough time for one step: arithmetic, memory traffic, launching, communication and waiting.
+
+The rates were set against a simulated H100, which runs the real host code and models each kernel.
+"""
 
 import math
 from dataclasses import dataclass

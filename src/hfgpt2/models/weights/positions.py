@@ -1,4 +1,4 @@
-"""Give a pretrained model more learned positions. docs/long-context.md compares the methods."""
+"""Give a pretrained model more learned positions. docs/performance.md compares the methods."""
 
 import logging
 from typing import Any
