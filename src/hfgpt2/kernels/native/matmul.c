@@ -13,6 +13,7 @@ enum {
     TASK_COLUMNS = 768,
     BLOCK_DEPTH = 3072,
     BLOCK_WORDS = BLOCK_DEPTH * 1024,
+    FEW_ROWS = 512,  // they use a block so briefly that it pays to keep it in a nearer cache
     PACKED_AT_ONCE = 192,
     LINE = 16,
     THREAD_WORDS = TASK_ROWS * (DEPTH + TASK_COLUMNS),
@@ -210,6 +211,7 @@ void matmul(long rows, long columns, long depth, View left, View right, View bas
             float *scratch, long threads) {
     long deep = smaller(depth, BLOCK_DEPTH * (left.is_bf16 ? 2 : 1));
     long wide = BLOCK_WORDS / words(deep, left.is_bf16) / TASK_COLUMNS * TASK_COLUMNS;
+    if (rows <= FEW_ROWS) wide = TASK_COLUMNS;
 #pragma omp parallel num_threads(threads)
     for (long j = 0; j < columns; j += wide) {
         for (long k = 0; k < depth; k += deep) {
