@@ -1,6 +1,7 @@
 """python -m benchmarks.generation --prompts DOCUMENTS --perplexity_file TEXT
 
 Prints Markdown tables. The sides take turns on the same prompts, with the same threads.
+Each scores the same tokens of TEXT: the second half of each window, as llama-perplexity does.
 """
 
 import argparse
@@ -16,9 +17,17 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.generation import llama_cpp
 from benchmarks.generation.bandwidth import Bandwidth
-from benchmarks.generation.sides import PROMPT_TOKENS, CTranslate2, Ours, Transformers
-from hfgpt2.inference.stock_engine import StockEngine
+from benchmarks.generation.sides import (
+    PROMPT_TOKENS,
+    CTranslate2,
+    Ours,
+    Passage,
+    Peer,
+    Transformers,
+)
+from hfgpt2.errors import UserError
 from hfgpt2.models.sources import quiet
 
 BATCH = len(PROMPT_TOKENS)
@@ -30,11 +39,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--model_name_or_path", default="openai-community/gpt2")
     parser.add_argument("--prompts", type=Path, help="a document a line, or .jsonl with `text`")
     parser.add_argument("--max_new_tokens", type=int, default=128)
-    parser.add_argument("--singles", type=int, default=8, help="how many prompts run alone")
-    parser.add_argument("--batches", type=int, default=3, help=f"how many batches of {BATCH} run")
+    parser.add_argument("--rounds", type=int, default=5, help="each has prompts of its own")
+    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[1, BATCH])
     parser.add_argument("--perplexity_file", type=Path, help="one text, such as WikiText-2")
-    parser.add_argument("--every", type=int, default=1, help="score only every so many windows")
-    parser.add_argument("--int8_only", action="store_true", help="leave out fp32's perplexity")
+    parser.add_argument("--windows", type=int, default=4, help="how many are scored; 0 is all")
+    parser.add_argument(
+        "--whole_windows",
+        action="store_true",
+        help="score all but each window's first token, and a short last window; without llama.cpp",
+    )
     options = parser.parse_args(argv)
     if not options.prompts and not options.perplexity_file:
         parser.error("give --prompts, --perplexity_file or both")
@@ -52,6 +65,42 @@ def read_prompts(path: Path, tokenizer, count: int) -> list[str]:
     return [tokenizer.decode(ids[: PROMPT_TOKENS[n % BATCH]]) for n, ids in enumerate(rows)]
 
 
+def read_passage(options: argparse.Namespace, tokenizer, size: int) -> Passage:
+    text = options.perplexity_file.read_text(encoding="utf-8")
+    ids = tokenizer(text, verbose=False).input_ids
+    shortest, needed = (2, 1) if options.whole_windows else (size, 2)
+    starts = range(0, len(ids) - shortest + 1, size)[: options.windows or None]
+    if len(ids) < shortest * needed:
+        raise SystemExit(
+            f"{options.perplexity_file}: it has {len(ids)} tokens, and {shortest * needed} are "
+            "needed. --whole_windows takes a shorter text."
+        )
+    windows = [ids[first : first + size] for first in starts]
+    return Passage(text, windows, 1 if options.whole_windows else size // 2 + 1)
+
+
+def llama_sides(options: argparse.Namespace, model, tokenizer, stack: ExitStack) -> dict:
+    if missing := llama_cpp.missing_programs():
+        print(f"llama.cpp is left out: the PATH has no {', '.join(missing)}.\n")
+        return {}
+    if options.whole_windows:
+        print("llama.cpp is left out: it cannot score whole windows.\n")
+        return {}
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model"
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    try:
+        files = {form: llama_cpp.exported(folder, form) for form in llama_cpp.FORMATS}
+    except UserError as error:
+        print(f"llama.cpp is left out: {error}\n")
+        return {}
+    positions = model.config.max_position_embeddings
+    return {
+        f"llama.cpp, {form}": llama_cpp.LlamaCpp(file, tokenizer, positions, stack)
+        for form, file in files.items()
+    }
+
+
 def make_sides(options: argparse.Namespace, model, tokenizer, stack: ExitStack) -> dict:
     sides = {"Transformers, fp32": Transformers(model, tokenizer)}
     if find_spec("ctranslate2"):
@@ -63,6 +112,7 @@ def make_sides(options: argparse.Namespace, model, tokenizer, stack: ExitStack) 
             sides[f"CTranslate2, {name}"] = CTranslate2(folder, tokenizer, kind, stack)
     else:
         print("CTranslate2 is not installed, and is left out.\n")
+    sides |= llama_sides(options, model, tokenizer, stack)
     return sides | {
         "hfgpt2, fp32": Ours(model, tokenizer),
         "hfgpt2, int8": Ours(model, tokenizer, quantize="int8"),
@@ -70,7 +120,36 @@ def make_sides(options: argparse.Namespace, model, tokenizer, stack: ExitStack) 
     }
 
 
-def compare_speed(sides: dict, batches: list[list[str]], count: int, bandwidth: Bandwidth) -> None:
+class Perplexities:
+    """Each side's in its present set-up, as a table's cell, beside that of the first side."""
+
+    def __init__(self, sides: dict, passage: Passage | None) -> None:
+        self._sides, self._passage, self._known = sides, passage, {}
+
+    def cell(self, name: str) -> str:
+        if not self._passage:
+            return ""
+        stock, own = self._measure(next(iter(self._sides))), self._measure(name)
+        return f"{own:.3f} ({own / stock - 1:+.2%})"
+
+    def _measure(self, name: str) -> float:
+        side = self._sides[name]
+        if (key := label(name, side)) not in self._known:
+            self._known[key] = math.exp(side.loss(self._passage) / self._passage.scored_tokens)
+        return self._known[key]
+
+
+def label(name: str, side) -> str:
+    return f"{name} ({side.set_up})" if isinstance(side, Peer) else name
+
+
+def compare_speed(
+    sides: dict,
+    batches: list[list[str]],
+    count: int,
+    bandwidth: Bandwidth,
+    perplexities: Perplexities,
+) -> None:
     for side in sides.values():
         getattr(side, "tune", side)(batches[0], min(count, WARM_UP_TOKENS))
     timings, bandwidths = {name: [] for name in sides}, []
@@ -80,9 +159,9 @@ def compare_speed(sides: dict, batches: list[list[str]], count: int, bandwidth: 
         bandwidths.append(bandwidth.measure())
 
     size, ceiling = len(batches[0]), statistics.median(bandwidths)
-    print(f"Batch {size}, {len(batches)} runs. Memory reads at {ceiling / 1e9:.1f} GB/s.\n")
-    print("| Engine | Tokens/s | Times Transformers | Same tokens | Of bandwidth |")
-    print("|---|--:|--:|--:|--:|")
+    print(f"Batch {size}, {len(batches)} rounds. Memory reads at {ceiling / 1e9:.1f} GB/s.\n")
+    print("| Engine | Tokens/s | Times Transformers | Perplexity | Same tokens | Of bandwidth |")
+    print("|---|--:|--:|--:|--:|--:|")
     stock = next(iter(timings.values()))
     expected = [ids for timing in stock for ids in timing.ids]
     for name, own in timings.items():
@@ -93,28 +172,12 @@ def compare_speed(sides: dict, batches: list[list[str]], count: int, bandwidth: 
         same = sum(a == b for a, b in zip(written, expected, strict=True))
         reads = [timing.bytes_per_second for timing in own if timing.bytes_per_second]
         share = f"{statistics.median(reads) / ceiling:.0%}" if reads else ""
-        set_up = f" ({sides[name].set_up})" if isinstance(sides[name], CTranslate2) else ""
         print(
-            f"| {name}{set_up} | {statistics.median(rates):.0f} ({min(rates):.0f} to "
-            f"{max(rates):.0f}) | {ratio:.2f} | {same} of {len(expected)} | {share} |"
+            f"| {label(name, sides[name])} | {statistics.median(rates):.0f} ({min(rates):.0f} to "
+            f"{max(rates):.0f}) | {ratio:.2f} | {perplexities.cell(name)} | "
+            f"{same} of {len(expected)} | {share} |"
         )
     print(flush=True)
-
-
-@torch.no_grad()
-def compare_perplexity(options: argparse.Namespace, model, tokenizer) -> None:
-    """Whole windows that do not overlap, each without its first token."""
-    ids = tokenizer(options.perplexity_file.read_text(encoding="utf-8")).input_ids
-    size = model.config.max_position_embeddings
-    windows = [ids[first : first + size] for first in range(0, len(ids) - 1, size * options.every)]
-    tokens = sum(len(window) - 1 for window in windows)
-    engines = {"hfgpt2, int8": Ours(model, tokenizer, quantize="int8").generator(1).engine}
-    if not options.int8_only:
-        engines["Transformers, fp32"] = StockEngine(model, batch_size=1)
-    print(f"{len(windows)} windows, {tokens:,} tokens.\n\n| Engine | Perplexity |\n|---|--:|")
-    for name, engine in engines.items():
-        loss = sum(engine.loss(window[:-1], window[1:]) for window in windows)
-        print(f"| {name} | {math.exp(loss / tokens):.3f} |", flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -123,17 +186,25 @@ def main(argv: list[str] | None = None) -> None:
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(options.model_name_or_path, dtype=torch.float32)
     print(f"{options.model_name_or_path}, threads: {torch.get_num_threads()}\n")
+    passage, prompts = None, []
     if options.perplexity_file:
-        compare_perplexity(options, model, tokenizer)
-    if not options.prompts:
-        return
-    count = max(options.singles, BATCH * options.batches)
-    prompts = read_prompts(options.prompts, tokenizer, count)
+        passage = read_passage(options, tokenizer, model.config.max_position_embeddings)
+        print(f"Perplexity: {passage.scored_tokens:,} tokens in {len(passage.windows)} windows.\n")
+    if options.prompts:
+        needed = options.rounds * max(options.batch_sizes)
+        prompts = read_prompts(options.prompts, tokenizer, needed)
     with ExitStack() as stack:
-        sides, bandwidth = make_sides(options, model, tokenizer, stack), Bandwidth()
-        for size, runs in (1, options.singles), (BATCH, options.batches):
-            if batches := [prompts[n * size : (n + 1) * size] for n in range(runs)]:
-                compare_speed(sides, batches, options.max_new_tokens, bandwidth)
+        sides = make_sides(options, model, tokenizer, stack)
+        perplexities = Perplexities(sides, passage)
+        if not prompts:
+            print("| Engine | Perplexity |\n|---|--:|")
+            for name, side in sides.items():
+                print(f"| {label(name, side)} | {perplexities.cell(name)} |", flush=True)
+            return
+        bandwidth = Bandwidth()
+        for size in options.batch_sizes:
+            batches = [prompts[n * size : (n + 1) * size] for n in range(options.rounds)]
+            compare_speed(sides, batches, options.max_new_tokens, bandwidth, perplexities)
 
 
 if __name__ == "__main__":
