@@ -5,6 +5,7 @@
 
 `speed` draws a few batches from each file, and times one pass over those very rows after a step of
 warm-up. Precision, dropout, threads, optimizer and global batch are the same on every side.
+With --rounds, the sides take turns, and the table gives medians and ranges.
 `recipe` trains trl on a recipe's model, batches and schedule, for `hfgpt2 eval` to score.
 The files are JSON Lines of `prompt` and `completion`, or of `messages`. trl must be importable.
 """
@@ -12,16 +13,13 @@ The files are JSON Lines of `prompt` and `completion`, or of `messages`. trl mus
 import argparse
 import json
 import math
-import random
 import sys
 import tempfile
 from pathlib import Path
 
 import yaml
-from training.runner import TUNED_ALLOCATOR, read_figures, run
+from rounds import LONGEST_LINE, OURS, ROOT, Contest, add_arguments, compare, read_rows, write_rows
 
-ROOT = Path(__file__).parents[1]
-OURS = "hfgpt2"
 SIDES = {
     OURS: "hfgpt2",
     "trl": "trl, as users run it (padding, checkpointing)",
@@ -29,7 +27,6 @@ SIDES = {
     "trl_packed": "trl, packed, no checkpointing",
 }
 RATES = ("attn_pdrop", "resid_pdrop", "embd_pdrop")
-LONGEST_LINE = 1024
 
 
 def train_trl(case: dict) -> None:
@@ -105,55 +102,6 @@ def command(case: dict) -> list[str]:
     return [sys.executable, "-m", "hfgpt2", "train", "--do_train", *words, *case["flags"]]
 
 
-def read_rows(path: Path) -> list[dict]:
-    with path.open(encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines if line.strip()]
-
-
-def write_rows(path: Path, rows: list[dict]) -> str:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
-
-
-def measure(case: dict, count: int, scratch: Path) -> dict:
-    case = case | {"output": tempfile.mkdtemp(dir=scratch)}
-    tuning = None if case["side"] in (OURS, "trl") else TUNED_ALLOCATOR
-    if failure := run(command(case), scratch / "log.txt", tuning):
-        return {"failure": failure}
-    figures = read_figures(Path(case["output"]))
-    return figures | {"rows_per_second": count / sum(figures["step_seconds"])}
-
-
-def speed(args: argparse.Namespace, flags: list[str], scratch: Path) -> None:
-    shared = {name: getattr(args, name) for name in ("model", "batch", "precision", "dropout")}
-    results = {}
-    for file in args.files:
-        rows = random.Random(0).sample(read_rows(file), args.steps * args.batch)
-        case = shared | {"rows": write_rows(scratch / "rows.jsonl", rows), "flags": flags}
-        print(f"\n{file.name}: {args.steps} steps of {args.batch} rows, {args.precision}\n")
-        print("| Set-up | Rows/s | hfgpt2 is faster by | Peak GiB | Launch to first step, s |")
-        print("|---|---|---|---|---|")
-        found = results[file.name] = {}
-        for side in args.sides:
-            # The step after the pass repeats the one of warm-up.
-            own = case | {"side": side, "steps": args.steps + 1}
-            found[side] = measure(own, len(rows), scratch)
-            print(table_row(side, found[side], found.get(OURS, {})), flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=2))
-    if any("failure" in figures for found in results.values() for figures in found.values()):
-        sys.exit(1)
-
-
-def table_row(side: str, figures: dict, ours: dict) -> str:
-    if "failure" in figures:
-        return f"| {SIDES[side]} | {figures['failure']} | | | |"
-    rate, our_rate = figures["rows_per_second"], ours.get("rows_per_second")
-    ratio = f"{our_rate / rate:.2f} times" if our_rate and side != OURS else ""
-    gib, start = figures["peak_memory_bytes"] / 2**30, figures["startup_seconds"]
-    return f"| {SIDES[side]} | {rate:.2f} | {ratio} | {gib:.2f} | {start:.1f} |"
-
-
 def recipe(args: argparse.Namespace, scratch: Path) -> None:
     """The batches are those that hfgpt2 draws with its default seed, in the same order."""
     from hfgpt2.data.order.steps import BatchPlan, permutation
@@ -184,14 +132,8 @@ def main() -> None:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     timed = commands.add_parser("speed", allow_abbrev=False, help="other flags go to hfgpt2 train")
-    timed.add_argument("files", nargs="+", type=Path)
-    timed.add_argument("--model", default="openai-community/gpt2")
-    timed.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
-    timed.add_argument("--batch", type=int, default=8)
-    timed.add_argument("--steps", type=int, default=5)
-    timed.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
+    add_arguments(timed, contest := Contest(SIDES, "rows", command))
     timed.add_argument("--dropout", type=float, default=0.1)
-    timed.add_argument("--json", type=Path, help="a file for all the figures")
     trained = commands.add_parser("recipe")
     trained.add_argument("name")
     trained.add_argument("file", type=Path)
@@ -199,11 +141,12 @@ def main() -> None:
     trained.add_argument("--model", help="in place of the recipe's")
     trained.add_argument("--steps", type=int, help="in place of the recipe's")
     args, flags = parser.parse_known_args()
-    if flags and args.command != "speed":
+    if args.command == "speed":
+        return compare(contest, args, dropout=args.dropout, flags=flags)
+    if flags:
         parser.error(f"unknown arguments: {' '.join(flags)}")
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        return speed(args, flags, scratch) if args.command == "speed" else recipe(args, scratch)
+        return recipe(args, Path(folder))
 
 
 if __name__ == "__main__":
