@@ -40,10 +40,11 @@ INLINE Mask pair_sums(Mask a, Mask b) { return (Mask)_mm256_madd_epi16((__m256i)
 INLINE Mask add_pairs(Mask sums, Mask a, Mask b) {
 #if LANES == 16 && defined(__AVX512VNNI__)
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-    return sums;
 #else
-    return sums + pair_sums(a, b);
+    sums += pair_sums(a, b);
+    __asm__("" : "+v"(sums));  // or gcc regroups an unrolled loop's sums, and runs out of registers
 #endif
+    return sums;
 }
 
 INLINE long vectors(long floats) { return (floats + LANES - 1) / LANES; }
