@@ -95,10 +95,12 @@ def llama_sides(options: argparse.Namespace, model, tokenizer, stack: ExitStack)
         print(f"llama.cpp is left out: {error}\n")
         return {}
     positions = model.config.max_position_embeddings
-    return {
+    sides = {
         f"llama.cpp, {form}": llama_cpp.LlamaCpp(file, tokenizer, positions, stack)
         for form, file in files.items()
     }
+    print(f"{sides['llama.cpp, Q8_0'].describe_build()}\n")
+    return sides
 
 
 def make_sides(options: argparse.Namespace, model, tokenizer, stack: ExitStack) -> dict:

@@ -50,6 +50,18 @@ class LlamaCpp(Peer):
     def __init__(self, file: Path, tokenizer, positions: int, stack: ExitStack) -> None:
         super().__init__(list(_SET_UPS), stack)
         self._file, self._tokenizer, self._positions = file, tokenizer, positions
+        self._log = file.with_name("server.log")
+
+    def describe_build(self) -> str:
+        """Some packages, such as conda-forge's, are built without AVX2, and are far slower."""
+        self._restart(self.set_up, 1)
+        self._running.close()
+        found = re.search(r"system_info:.*CPU : (.*)", self._log.read_text(errors="replace"))
+        features = re.findall(r"(\w+) = 1", found[1] if found else "")
+        line = f"llama.cpp is built with: {', '.join(features) or 'it does not say'}."
+        if torch.backends.cpu.get_cpu_capability().startswith("AVX") and "AVX2" not in features:
+            line += " This processor has AVX2, so that is UNFAIR to it. Build it from source."
+        return line
 
     def __call__(self, prompts: list[str], count: int) -> Timing:
         start = time.perf_counter()
@@ -94,8 +106,7 @@ class LlamaCpp(Peer):
             self._port = probe.getsockname()[1]
         words = ["llama-server", *self._flags(), "--host", "127.0.0.1", "--port", self._port]
         words += ["-np", batch, "-c", batch * self._positions, "--cache-ram", 0, "-ngl", 0]
-        log = self._file.with_name("server.log")
-        with log.open("w") as stream:
+        with self._log.open("w") as stream:
             server = subprocess.Popen([*map(str, words)], stdout=stream, stderr=stream)
         self._running.enter_context(server)
         self._running.callback(server.kill)
@@ -105,7 +116,8 @@ class LlamaCpp(Peer):
                 if "error" not in self._ask("GET", "/health"):
                     return
             time.sleep(0.05)
-        raise SystemExit(f"llama-server did not start:\n{log.read_text(errors='replace')[-2000:]}")
+        log = self._log.read_text(errors="replace")
+        raise SystemExit(f"llama-server did not start:\n{log[-2000:]}")
 
     def _ask(self, method: str, path: str, body: str | None = None):
         with closing(HTTPConnection("127.0.0.1", self._port, timeout=_PATIENCE_SECONDS)) as server:
