@@ -21,6 +21,7 @@ PROGRAMS = ("llama-server", "llama-perplexity", "llama-tokenize")
 FORMATS = {"fp32": ["--dtype", "float32"], "Q8_0": ["--quantize", "int8"]}
 _SET_UPS = {
     "flash attention": ["-fa", "on"],
+    "flash attention, one cache": ["-fa", "on", "-kvu"],
     "plain attention": ["-fa", "off"],
     "fp32 cache": ["-fa", "off", "-ctk", "f32", "-ctv", "f32"],
 }
