@@ -193,7 +193,7 @@ class DecodingSettings:
     per_device_eval_batch_size: int = flag(8, "how many texts to write at once")
     quantize: Literal["none", "int8"] = flag(
         "none",
-        "int8 decodes faster, with 8-bit weights and slightly different results; for GPT-2 and "
+        "int8 decodes faster, with rounded weights and slightly different results; for GPT-2 and "
         "GPT-Neo on a CPU",
     )
     prompt_lookup_num_tokens: int = flag(

@@ -34,6 +34,12 @@ def round_up(count: int, step: int) -> int:
     return count + -count % step
 
 
+def rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers up to 127, and the unit of each output's. Kept for released callers."""
+    units = (weight.abs().amax(1, keepdim=True) / 127).clamp_(min=1e-30)
+    return (weight / units).round_(), units
+
+
 class Packer:
     """Owns the memory that its structures point to."""
 
