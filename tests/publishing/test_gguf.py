@@ -348,6 +348,39 @@ def test_a_template_that_ollama_cannot_follow_gets_no_modelfile(tmp_path, hub, c
     assert shlex.split(printed.splitlines()[-1]) == ["llama-cli", "-m", str(file)]
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        chats.NO_END.replace("m.content", "(m.content | tojson)"),
+        chats.NO_END.replace("m.content", "m.content.replace('\\n\\n', ' ')"),
+        chats.NO_END.replace("m.content", "(m.content | e if m.role == 'system' else m.content)"),
+        "{% if messages[0].role != 'system' %}" + chats.NO_END + "{% endif %}",
+    ],
+)
+def test_a_template_that_rewrites_messages_gets_no_modelfile(tmp_path, caplog, template):
+    file = with_tokenizer(tmp_path, chats.gpt2_style(template))
+    assert list(file.parent.iterdir()) == [file] and "no Modelfile is written" in caplog.text
+
+
+def test_the_users_own_modelfile_stays_where_export_writes_none(tmp_path):
+    numbered = chats.gpt2_style(chats.NO_END.replace("m.role", "loop.index | string"))
+    own = with_tokenizer(tmp_path, numbered).with_name("Modelfile")
+    own.write_text(text := 'FROM ./model.gguf\nTEMPLATE """1: {{ .Prompt }}"""\n')
+    export(tmp_path / "in", tmp_path / "out", "--overwrite_output_dir")
+    assert own.read_text() == text
+
+
+def test_a_template_that_calls_itself_for_ever_is_refused(tmp_path):
+    endless = chats.gpt2_style("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}")
+    assert_refused(save(tmp_path / "in", None, endless), "its chat template cannot write")
+
+
+def test_a_tokenizer_that_splits_special_tokens_is_refused(tmp_path):
+    config = save(tmp_path / "in") / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"split_special_tokens": True}))
+    assert_refused(config.parent, "it sets split_special_tokens")
+
+
 def test_a_push_takes_both_files_and_leaves_the_repos_model(tmp_path, hub):
     source = saved.model_folder(tmp_path / "run", 1)
     file = export(source, tmp_path / "alone", "--push_to_hub")

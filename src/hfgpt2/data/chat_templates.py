@@ -222,7 +222,7 @@ class ChatTemplate:
             return self.tokenizer.apply_chat_template(
                 chat, tokenize=False, add_generation_prompt=is_prompt
             )
-        except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
+        except (TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
             raise UserError(
                 f"{place}: {self._label} fails on it: {str(error).rstrip('.')}. Correct the "
                 "messages, or name another template with --chat_template."

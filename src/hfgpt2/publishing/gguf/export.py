@@ -70,7 +70,8 @@ def export_gguf(stored: StoredModel, output: Path, settings: ExportSettings) -> 
         output.mkdir(parents=True, exist_ok=True)
         with atomic.whole_file(output / NAME) as partial:
             contents.write(partial, writer, chain(tables.items(), weights))
-            (output / modelfile.NAME).unlink(missing_ok=True)  # It describes the earlier model.
+            if modelfile.is_exported(output / modelfile.NAME):  # It describes the earlier model.
+                (output / modelfile.NAME).unlink()
         if for_ollama:
             atomic.write_text(output / modelfile.NAME, for_ollama)
     except OSError as error:

@@ -3,6 +3,7 @@ writes between messages."""
 
 import logging
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from transformers import PreTrainedConfig
@@ -16,6 +17,10 @@ log = logging.getLogger(__name__)
 NAME = "Modelfile"
 _MARK = "\ue000text\ue001"  # stands for a message; private-use characters are in no template
 _QUESTION, _ANSWER, _SYSTEM = (Message(role, _MARK) for role in ("user", "assistant", "system"))
+# What a template changes if it escapes a message or replaces parts of it.
+_VARIED = f'{_MARK} "Aa" <b> & \\ é\r\n\n\t  {_MARK}'
+_AS_IT_IS = "{{ .Prompt }}"
+_CHAT_START = "{{ $answered := false }}"
 
 
 class _Joints(NamedTuple):
@@ -41,7 +46,7 @@ def modelfile_text(config: PreTrainedConfig, vocabulary: Vocabulary, model_file:
     if cause:
         log.warning("no %s is written, because %s. llama.cpp is not affected.", NAME, cause)
         return None
-    template = _go_template(joints) if joints else "{{ .Prompt }}"
+    template = _go_template(joints) if joints else _AS_IT_IS
     lines = [f"FROM ./{model_file}", f'TEMPLATE """{template}"""']
     lines.append("PARAMETER repeat_penalty 1")  # Ollama's 1.1 would change even greedy text.
     added = vocabulary.tokenizer.added_tokens_decoder
@@ -50,6 +55,12 @@ def modelfile_text(config: PreTrainedConfig, vocabulary: Vocabulary, model_file:
         if word.isprintable() and '"' not in word:
             lines.append(f'PARAMETER stop "{word}"')
     return "\n".join(lines) + "\n"
+
+
+def is_exported(path: Path) -> bool:
+    """Whether an export wrote this Modelfile, and not the user."""
+    starts = (f'\nTEMPLATE """{start}'.encode() for start in (_AS_IT_IS + '"""', _CHAT_START))
+    return path.is_file() and any(start in path.read_bytes() for start in starts)
 
 
 def _engine_difference(config: PreTrainedConfig, vocabulary: Vocabulary) -> str | None:
@@ -74,12 +85,17 @@ def _joints(vocabulary: Vocabulary) -> _Joints | None:
         earlier = [(_QUESTION, _ANSWER) * count for count in range(3)]
         return [prompt(*first, *turns, _QUESTION).split(_MARK) for turns in earlier]
 
+    def keeps_text(*messages: Message) -> bool:
+        varied = (Message(message.role, _VARIED) for message in messages)
+        return prompt(*varied) == prompt(*messages).replace(_MARK, _VARIED)
+
     try:
         plain = around()
+        is_kept = keeps_text(_QUESTION, _ANSWER, _QUESTION)
         spaced = prompt(_QUESTION, Message("assistant", f" {_MARK}"), _QUESTION)
     except UserError:
         return None
-    if len(plain[1]) != 4:
+    if len(plain[1]) != 4 or not is_kept:
         return None
     opening, before_answer, before_question, closing = plain[1]
     rests = [[before_answer, before_question] * count + [closing] for count in range(3)]
@@ -88,6 +104,8 @@ def _joints(vocabulary: Vocabulary) -> _Joints | None:
     around_system = None
     with suppress(UserError):  # some refuse a system prompt, and some leave it out
         if (guided := around(_SYSTEM)) != plain:
+            if len(guided[0]) != 3 or not keeps_text(_SYSTEM, _QUESTION):
+                return None
             around_system = (guided[0][0], guided[0][1])
             if guided != [[*around_system, *rest] for rest in rests]:
                 return None
@@ -96,7 +114,7 @@ def _joints(vocabulary: Vocabulary) -> _Joints | None:
 
 
 def _go_template(joints: _Joints) -> str:
-    lines = ["{{ $answered := false }}"]
+    lines = [_CHAT_START]
     if joints.around_system:
         before, after = map(_literal, joints.around_system)
         lines += [

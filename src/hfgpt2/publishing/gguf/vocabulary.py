@@ -124,6 +124,8 @@ class Vocabulary:
             )
 
     def _check_added_tokens(self) -> None:
+        if self.tokenizer.split_special_tokens:
+            raise self._refusal("it sets split_special_tokens")
         added = list(self.tokenizer.added_tokens_decoder.values())
         for token in added:
             for option in ("lstrip", "rstrip", "single_word"):
