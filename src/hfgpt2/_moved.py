@@ -119,6 +119,8 @@ NAMES = {
     "data.store.cache:Cache": "data.store.cache:DataCache",
     "data.store.token_files:CHECK_WHOLE_UP_TO_TOKENS": "data.store.tokens:CHECK_WHOLE_UP_TO_TOKENS",
     "settings.checks:check_task": "settings.task:check_task",
+    "settings.commands.tune:trial_base": "settings.commands.trials:trial_base",
+    "settings.commands.tune:trial_settings": "settings.commands.trials:trial_settings",
     "settings.sources.flags:parse_sections": "settings.sources.command_line:parse_sections",
     "settings.sources.flags:read_flags": "settings.sources.command_line:read_flags",
     "settings.task:BERT": "tasks.masked:BERT",

@@ -53,6 +53,12 @@ def test_a_search_keeps_its_budget_and_finds_a_clear_best(count, best, steps, mu
         assert len(later) < len(earlier) and earlier[0].steps < later[0].steps <= steps
 
 
+def test_a_lone_file_is_a_recipe_whatever_its_ending(tmp_path):
+    (tmp_path / "run.conf").write_text("do_eval: true")
+    with pytest.raises(UserError, match="no learning rate to tune"):
+        main([str(tmp_path / "run.conf")])
+
+
 def test_the_longest_trials_decide():
     search = Search(RATES, 1000, None, 1500, None)
     done = simulated(search, lambda t: abs(t.learning_rate - (16e-4 if t.steps < 100 else 8e-4)))

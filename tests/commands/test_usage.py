@@ -176,8 +176,13 @@ def test_a_first_word_may_be_a_recipe_but_no_other_file(tmp_path, monkeypatch):
     (tmp_path / "book.txt").write_text("config_name: gpt2")
     assert "Put --train_file before it" in refusal("train", "book.txt")
     assert plans.report("book.txt").recommended
+
+
+@pytest.mark.parametrize("config", ["config.json", "adapter_config.json"])
+def test_a_first_word_that_is_both_a_model_and_a_recipe_is_refused(tmp_path, monkeypatch, config):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "lora").mkdir()
-    (tmp_path / "lora" / "config.json").touch()
+    (tmp_path / "lora" / config).touch()
     assert "both a model's folder and a shipped recipe" in refusal("train", "lora", "--json")
 
 

@@ -24,6 +24,14 @@ def test_an_old_module_is_the_new_one_itself():
         assert import_module(f"hfgpt2.{old}") is import_module(f"hfgpt2.{new}")
 
 
+def test_the_helpers_of_tune_and_of_serving_are_called_as_they_were():
+    from hfgpt2.settings.commands.serving import MODEL_HELP, ServingSettings, read_serving
+    from hfgpt2.settings.commands.tune import trial_base, trial_settings  # noqa: F401
+
+    options = {"most_used": {"mp_size": MODEL_HELP}, "without": ["json"]}
+    assert read_serving(["--mp_size", "2"], "use", "", ServingSettings, **options) == {"mp_size": 2}
+
+
 def test_a_name_that_never_was_is_still_an_import_error():
     with pytest.raises(ImportError):
         from hfgpt2.data.order import Nothing  # noqa: F401

@@ -24,7 +24,7 @@ from hfgpt2.settings.commands.generation import (
     SamplingSettings,
     check_beams,
 )
-from hfgpt2.settings.commands.serving import ServingSettings, read_serving
+from hfgpt2.settings.commands.serving import ServingSettings, read_translated
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import is_utf8
 from hfgpt2.settings.sources.flags import build_section
@@ -35,7 +35,7 @@ _KEYS = "/clear starts anew, a line that ends in \\ goes on, and /exit or Ctrl-D
 
 
 def main(argv: list[str]) -> None:
-    given = read_serving(usages.chat(), argv)
+    given = read_translated(usages.chat(), argv)
     chatting, decoding, serving = (
         build_section(ChatSettings, given),
         build_section(DecodingSettings, given),

@@ -31,7 +31,7 @@ from hfgpt2.reports.scores import ScoreReport
 from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.evaluation import AnswerSettings, EvaluationSettings, wants_answers
 from hfgpt2.settings.commands.generation import ChatSettings, DecodingSettings, SamplingSettings
-from hfgpt2.settings.commands.serving import ServingSettings, read_serving
+from hfgpt2.settings.commands.serving import ServingSettings, read_translated
 from hfgpt2.settings.data import DataSettings
 from hfgpt2.settings.hardware import DTYPES
 from hfgpt2.settings.kernels import KernelSettings
@@ -44,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
-    given = read_serving(usages.evaluate(), argv)
+    given = read_translated(usages.evaluate(), argv)
     how = build_section(EvaluationSettings, given)
     serving = build_section(ServingSettings, given)
     named = build_section(ModelSettings, given)

@@ -27,7 +27,7 @@ from hfgpt2.settings.commands.generation import (
     SamplingSettings,
     check_beams,
 )
-from hfgpt2.settings.commands.serving import ServingSettings, read_serving
+from hfgpt2.settings.commands.serving import ServingSettings, read_translated
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.paths import user_path
 from hfgpt2.settings.sources.flags import build_section
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
-    given = read_serving(usages.generate(), argv)
+    given = read_translated(usages.generate(), argv)
     model = build_section(ModelSettings, given)
     texts = build_section(PromptSettings, given)
     chatting = build_section(ChatSettings, given)

@@ -23,7 +23,7 @@ from hfgpt2.settings.resolve import Settings, resolve
 from hfgpt2.settings.sources.flags import build_section, flags_of
 from hfgpt2.settings.sources.recipe import read_recipe
 from hfgpt2.settings.sources.spellings import ALIASES
-from hfgpt2.settings.train_flags import train_flags
+from hfgpt2.settings.train_flags import name_lone_file, train_flags
 from hfgpt2.storage import atomic
 from hfgpt2.tasks.base import task_named
 from hfgpt2.tasks.choosing import with_chosen_task
@@ -41,8 +41,7 @@ def main(argv: list[str]) -> None:
 
 
 def make_report(argv: list[str]) -> tuple[Report, bool]:
-    if len(argv) == 1 and (path := user_path(argv[0])).exists() and not path.is_dir():
-        argv = ["--recipe", *argv]  # whatever its ending
+    argv = name_lone_file(argv)
     given, own = usages.plan().read(argv), flags_of(PlanSettings)
     argv = flags.with_flags(argv, [])
     early = _with_recipe(given)

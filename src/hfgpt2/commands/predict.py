@@ -22,7 +22,7 @@ from hfgpt2.parallel.launcher import place
 from hfgpt2.parallel.ranks import Ranks
 from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.predict import PredictSettings
-from hfgpt2.settings.commands.serving import ServingSettings, read_serving
+from hfgpt2.settings.commands.serving import ServingSettings, read_translated
 from hfgpt2.settings.kernels import KernelSettings
 from hfgpt2.settings.model import ModelSettings
 from hfgpt2.settings.sources.flags import build_section
@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
-    given = read_serving(usages.predict(), argv)
+    given = read_translated(usages.predict(), argv)
     settings = build_section(PredictSettings, given)
     model_settings = build_section(ModelSettings, given)
     serving = build_section(ServingSettings, given)

@@ -14,6 +14,7 @@ from hfgpt2.settings.commands import usages
 from hfgpt2.settings.commands.tune import TuneSettings
 from hfgpt2.settings.resolve import Settings, resolve
 from hfgpt2.settings.sources.flags import build_section, flags_of
+from hfgpt2.settings.train_flags import name_lone_file
 from hfgpt2.tasks.choosing import with_chosen_task
 from hfgpt2.training.tuning.rounds import TIMING, Trial, best_rate
 from hfgpt2.training.tuning.trials import VERSION, searched
@@ -25,6 +26,7 @@ CHART = "tune.png"
 
 
 def main(argv: list[str]) -> None:
+    argv = name_lone_file(argv)
     given, own = usages.tune().read(argv), flags_of(TuneSettings)
     options = build_section(TuneSettings, given)
     settings = with_chosen_task(resolve({k: v for k, v in given.items() if k not in own}))

@@ -35,6 +35,7 @@ _SECTIONS = (
     *(TaskSettings, LoraSettings),
 )
 TRAINER_HEADING = "Trainer"
+_MODEL_MARKS = ("config.json", "adapter_config.json")
 
 
 @cache
@@ -84,6 +85,14 @@ def train_usage(
     return Usage(prog, description, own | _outlined_flags(), first, name_first_word, train_flags)
 
 
+def name_lone_file(argv: list[str]) -> list[str]:
+    """`plan` and `tune` take a file or a pipe that is their only word as a recipe, whatever its
+    ending."""
+    if len(argv) == 1 and (path := user_path(argv[0])).exists() and not path.is_dir():
+        return ["--recipe", *argv]
+    return argv
+
+
 def name_first_word(argv: list[str]) -> list[str]:
     """A first word that is no flag names a recipe or the model."""
     if not argv or argv[0].startswith("-"):
@@ -96,7 +105,7 @@ def name_first_word(argv: list[str]) -> list[str]:
             f"{word}: a first word without a flag names the model or a YAML recipe, and this is "
             "another file. Put --train_file before it if it is the data, or else --recipe."
         )
-    if word in shipped("recipe") and argv[1:] and (path / "config.json").exists():
+    if word in shipped("recipe") and argv[1:] and any((path / n).exists() for n in _MODEL_MARKS):
         raise UserError(
             f"{word}: this is both a model's folder and a shipped recipe. Put "
             "--model_name_or_path or --recipe before it."

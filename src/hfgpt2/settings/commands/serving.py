@@ -14,10 +14,9 @@ from hfgpt2.settings.sources.command_line import Usage, all_flags, model_first
 from hfgpt2.settings.sources.flags import build_section, flags_of, typed_values
 from hfgpt2.settings.sources.spellings import GENERATION_FLAGS, PRECISIONS, translate_generation
 
+MODEL_HELP = "the model, as a Hub name, a run's folder, a checkpoint or an adapter; by default gpt2"
 _HELP = {
-    "model_name_or_path": (
-        "the model, as a Hub name, a run's folder, a checkpoint or an adapter; by default gpt2"
-    ),
+    "model_name_or_path": MODEL_HELP,
     "model_type": "the architecture, if the model's config does not name it",
     "config_name": "a config to use in place of the model's",
     "dtype": "another way to give --precision",
@@ -71,12 +70,27 @@ def serving_usage(
     return Usage(prog, description, flags, most_used, model_first).reworded(**helps)
 
 
-def read_serving(usage: Usage, argv: list[str]) -> dict[str, Any]:
+def read_translated(usage: Usage, argv: list[str]) -> dict[str, Any]:
     """The flags that were given, under our names."""
     given = translate_generation(usage.read(argv))
     if precision := PRECISIONS.get(str(given.pop("dtype", ""))):
         given.setdefault("precision", precision)
     return given
+
+
+def read_serving(
+    argv: list[str],
+    prog: str,
+    description: str,
+    *sections: type,
+    most_used: Mapping[str, str] | None = None,
+    without: Collection[str] = (),
+) -> dict[str, Any]:
+    """`most_used` has another help text for each of those flags, or "" for its own."""
+    first = most_used or {}
+    usage = serving_usage(prog, description, *sections, most_used=[*first], without=without)
+    helps = {name: text for name, text in first.items() if text}
+    return read_translated(usage.reworded(**helps), argv)
 
 
 def parse_serving(
@@ -87,9 +101,7 @@ def parse_serving(
     most_used: Mapping[str, str] | None = None,
 ) -> list[Any]:
     """One instance of each section."""
-    usage = serving_usage(prog, description, *sections, most_used=[*(most_used or ())])
-    helps = {name: text for name, text in (most_used or {}).items() if text}
-    given = read_serving(usage.reworded(**helps), argv)
+    given = read_serving(argv, prog, description, *sections, most_used=most_used)
     return [build_section(section, given) for section in sections]
 
 
