@@ -24,7 +24,8 @@ This page lists the flags of every command, as `hfgpt2 COMMAND --help` does.
 
 - A flag has the same name on the command line, as a key in a recipe and as a keyword in Python.
 - A recipe or a ZeRO JSON overrides the defaults below, and a flag overrides both.
-- `MODEL`, as the first word, is short for `--model_name_or_path MODEL`.
+- `MODEL`, as the first word, is short for `--model_name_or_path MODEL`. In `train`, `plan`, `tune`
+  and `compare`, a YAML or JSON file or a shipped recipe's name there is short for `--recipe`.
 - A flag that is shown without a value is a switch. `--streaming` turns it on, and
   `--streaming false` or `--no_streaming` turns it off.
 - `...` means that a flag takes several values, separated by spaces.
