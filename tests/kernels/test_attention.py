@@ -113,6 +113,18 @@ def test_scores_in_the_hundreds_neither_overflow_nor_vanish(monkeypatch, name):
     compare(find_kernel(monkeypatch, name), qkv, PACKED, 70, 2e-4, scale=10.0)
 
 
+@pytest.mark.parametrize("build", [*BUILDS, BF16_BUILD])
+@pytest.mark.parametrize("scale", [1e5, 1e9])
+def test_a_huge_best_score_gets_a_weight_of_one_both_ways(monkeypatch, build, scale):
+    dtype = torch.bfloat16 if build == BF16_BUILD else torch.float32
+    kernel, qkv = find_kernel(monkeypatch, f"native-{build}"), projections([[70]], 2, 64, dtype)
+    actual = attend(kernel, qkv, documents_of([[70]]), Options(scale))
+    expected = attend(stock_attention, qkv.double(), visible([[70]], None), scale)
+    for results in actual, expected:
+        del results["q"], results["k"]  # These are 0, but for rounding errors times the scale.
+    assert_agree(actual, expected, TOLERANCE[dtype])
+
+
 @pytest.mark.parametrize("name", OURS)
 @pytest.mark.parametrize(("layout", "window"), [([[1, 1, 1]], None), ([[70]], 1)])
 def test_a_token_that_sees_only_itself_returns_its_value(monkeypatch, name, layout, window):

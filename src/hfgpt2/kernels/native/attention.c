@@ -184,6 +184,13 @@ static void score(const Problem *p, Matrix keys, long key, long count, Matrix qu
     }
 }
 
+// Rounded, and not fused with the subtraction that follows, so the best score less the top is 0.
+INLINE Floats scaled(Floats scores, float factor) {
+    scores *= factor;
+    asm("" : "+v"(scores));
+    return scores;
+}
+
 static void forward_head(const Problem *p, long start, long length, long head, float *scratch) {
     long size = p->head_size, column = head * size, shared = head / p->group * size;
     float to_base_2 = p->scale * M_LOG2E;
@@ -211,14 +218,14 @@ static void forward_head(const Problem *p, long start, long length, long head, f
                 }
             }
         }
-        for (int i = 0; i < QUERY_VECTORS; i++) top[i] *= to_base_2;
+        for (int i = 0; i < QUERY_VECTORS; i++) top[i] = scaled(top[i], to_base_2);
         Dropout dropout = start_dropout(p, token, head);
         for (long key = 0; key < seen; key += KEYS) {
             long block = smaller(KEYS, seen - key);
             for (long j = key; j < key + block; j++) {
                 Floats *row = (Floats *)element(scores, j, 0);
                 for (int i = 0; i < QUERY_VECTORS; i++) {
-                    Floats weight = power_of_two(row[i] * to_base_2 - top[i]);
+                    Floats weight = power_of_two(scaled(row[i], to_base_2) - top[i]);
                     total[i] += weight;
                     row[i] = drop(&dropout, weight);
                 }
@@ -276,7 +283,8 @@ static void backward_head(const Problem *p, long start, long length, long head, 
                 Floats *row = (Floats *)element(scores, j, 0);
                 Floats *d_row = (Floats *)element(d_scores, j, 0);
                 for (int i = 0; i < QUERY_VECTORS; i++) {
-                    Floats weight = power_of_two(row[i] * to_base_2 - ((Floats *)log_total)[i]);
+                    Floats exponent = scaled(row[i], to_base_2) - ((Floats *)log_total)[i];
+                    Floats weight = power_of_two(exponent);
                     row[i] = drop(&dropout, weight);
                     d_row[i] = d_row[i] * kept * row[i] - weight * ((Floats *)expected)[i];
                 }
