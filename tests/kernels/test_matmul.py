@@ -103,6 +103,14 @@ def test_the_c_kernel_writes_only_its_own_matrix(monkeypatch, build):
     assert memory.sum((1, 2)).tolist() == [0, 7 * 3 * 65, 0]
 
 
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_bias_of_one_number_is_added_to_every_column(monkeypatch, build):
+    use_build(monkeypatch, build)
+    left, right = torch.ones(6, 3), torch.ones(3, 64)
+    bias = torch.arange(1.0, 65)[:1]
+    assert (product(left, right, "native", bias) == 4).all()
+
+
 def test_the_c_kernel_refuses_what_it_would_misread(monkeypatch):
     use_build(monkeypatch, "AVX2")
     square = torch.ones(3, 3)

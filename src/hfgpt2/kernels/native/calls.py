@@ -46,7 +46,8 @@ def matmul(
     if add_to is None:
         dtype = left.dtype if depth <= code.matmul_bf16_output_depth() else torch.float32
         out = left.new_empty(rows, columns, dtype=dtype)
-        base = None if bias is None else bias.float().contiguous().expand(rows, columns)
+        row = None if bias is None else bias.float().expand(1, columns).contiguous()
+        base = None if row is None else row.expand(rows, columns)
     else:
         out = base = add_to
     is_fp32 = base is None or base.dtype == torch.float32
