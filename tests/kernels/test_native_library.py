@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hfgpt2.kernels import attention, matmul
-from hfgpt2.kernels.native import library
+from hfgpt2.kernels.native import calls, library
 from hfgpt2.models.fast.apply import KernelChoice, apply_kernels, choose_kernels
 from hfgpt2.settings.kernels import KernelSettings
 from tests.support import tiny
@@ -37,6 +37,13 @@ def choose(model, **settings):
 
 def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_the_training_kernels_do_without_what_gcc_8_lacks(new_machine, monkeypatch):
+    monkeypatch.setenv("CC", "gcc -U__GNUC__ -D__GNUC__=8 -D__builtin_convertvector=missing")
+    assert library.obstacle() is None
+    x = torch.linspace(-3, 3, 37).bfloat16()
+    assert torch.equal(calls.gelu(x), calls.gelu(x.float()).bfloat16())
 
 
 def test_without_gcc_pytorch_code_stands_in_and_says_so(new_machine, monkeypatch, caplog):

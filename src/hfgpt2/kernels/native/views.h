@@ -35,7 +35,12 @@ INLINE Floats load_whole(const char *at, long is_bf16) {
 
 INLINE void store_whole(char *at, long is_bf16, Floats values) {
     if (is_bf16) {
-        *(Halves *)at = __builtin_convertvector(rounded_to_bf16(values), Halves);
+        Bits bits = rounded_to_bf16(values);
+#if __GNUC__ >= 9 || defined(__clang__)
+        *(Halves *)at = __builtin_convertvector(bits, Halves);
+#else
+        for (int i = 0; i < LANES; i++) (*(Halves *)at)[i] = bits[i];
+#endif
     } else {
         *(Floats *)at = values;
     }
