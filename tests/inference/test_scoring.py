@@ -43,7 +43,7 @@ def usual_allocator(monkeypatch):
 @torch.no_grad()
 def test_any_batch_gives_the_stock_scores(monkeypatch, make, fused, packed, device):
     if packed := packed and device == "cpu" and onednn.is_available():
-        monkeypatch.setattr(scoring, "without_gradients", lambda _: "onednn")
+        monkeypatch.setattr(scoring, "without_gradients", lambda *_: "onednn")
     stock = make().eval()
     for weight in stock.parameters():
         weight.add_(torch.randn_like(weight), alpha=0.2)  # so that the context matters
