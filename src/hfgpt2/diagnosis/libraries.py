@@ -73,7 +73,7 @@ def check_ops() -> Iterator[Finding]:
             group = "Cannot be built here"
         groups.setdefault(group, []).append(name)
     lists = [f"{group}: {', '.join(names)}" for group, names in sorted(groups.items())]
-    detail = ". ".join(["hfgpt2 needs none but async_io, for NVMe offload", *lists])
+    detail = ". ".join(["Training needs none of these. Only NVMe offload needs async_io", *lists])
     yield Finding(OPS, "note", detail, "To see whether one builds, add --build_ops NAME.")
 
 

@@ -80,9 +80,7 @@ def generate_text(
         form = native_engine.weight_format(model, int8=False)
         is_gpu = model.device.type == "cuda"
         if reason := gpu_engine.obstacle(model) if is_gpu else native_engine.obstacle(model, form):
-            log.info(
-                "The sample does not use the %s decoder: %s.", "GPU" if is_gpu else "C", reason
-            )
+            log.info("Sampling with Transformers, not with hfgpt2's faster decoder: %s.", reason)
         elif is_gpu:
             engine = GpuEngine(model, batch_size=1, compiles=False)
         else:
@@ -128,7 +126,7 @@ def choose_engine(
     elif is_gpu and not (reason := _ruled_out(decoding, slices) or gpu_engine.obstacle(model)):
         return GpuEngine(model, batch_size=batch_size, compiles=decoding.torch_compile)
     if decoding.fused_kernels:
-        log.info("Not using the %s decoder: %s.", "GPU" if is_gpu else "C", reason)
+        log.info("Generating with Transformers, not with hfgpt2's faster decoder: %s.", reason)
     if decoding.torch_compile:
         log.warning("--torch_compile has no effect: it is for the GPU decoder.")
     return StockEngine(model, batch_size=batch_size)

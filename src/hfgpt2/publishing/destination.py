@@ -22,5 +22,6 @@ def check_destination(output: Path, source: Path, *, overwrite: bool) -> None:
     if not overwrite and not all(map(atomic.is_leftover, output.iterdir())):
         raise UserError(
             f"--output_dir {output}: it is not empty. Name a new folder, or add "
-            "--overwrite_output_dir to replace the model and README.md in it."
+            "--overwrite_output_dir to replace the model in it and the files that go with it, "
+            "such as README.md or Modelfile."
         )
