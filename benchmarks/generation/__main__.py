@@ -103,17 +103,27 @@ def llama_sides(options: argparse.Namespace, model, tokenizer, stack: ExitStack)
     return sides
 
 
+def ctranslate2_sides(options: argparse.Namespace, tokenizer, stack: ExitStack) -> dict:
+    if not find_spec("ctranslate2"):
+        print("CTranslate2 is not installed, and is left out.\n")
+        return {}
+    from ctranslate2.converters import TransformersConverter
+
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    try:
+        TransformersConverter(options.model_name_or_path).convert(folder, force=True)
+    except ValueError as error:  # GPT-Neo, for one
+        print(f"CTranslate2 is left out: {error}\n")
+        return {}
+    return {
+        f"CTranslate2, {name}": CTranslate2(folder, tokenizer, kind, stack)
+        for name, kind in (("fp32", "float32"), ("int8", "int8"))
+    }
+
+
 def make_sides(options: argparse.Namespace, model, tokenizer, stack: ExitStack) -> dict:
     sides = {"Transformers, fp32": Transformers(model, tokenizer)}
-    if find_spec("ctranslate2"):
-        from ctranslate2.converters import TransformersConverter
-
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        TransformersConverter(options.model_name_or_path).convert(folder, force=True)
-        for name, kind in ("fp32", "float32"), ("int8", "int8"):
-            sides[f"CTranslate2, {name}"] = CTranslate2(folder, tokenizer, kind, stack)
-    else:
-        print("CTranslate2 is not installed, and is left out.\n")
+    sides |= ctranslate2_sides(options, tokenizer, stack)
     sides |= llama_sides(options, model, tokenizer, stack)
     return sides | {
         "hfgpt2, fp32": Ours(model, tokenizer),
