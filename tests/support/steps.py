@@ -15,9 +15,11 @@ _READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__inde
 
 
 def read_late(up_to_seconds=float("inf")):
+    from hfgpt2.kernels.native import calls
     from hfgpt2.models.fast import forward
     from hfgpt2.training.engine import ledger
 
+    calls.takes = lambda _: False  # the C loss reads its targets, and a card never runs it
     forward.reads_without_waiting = lambda _: False
     ledger.reads_late, ledger.SLOW_STEP_SECONDS = lambda _: True, up_to_seconds
 
