@@ -11,14 +11,20 @@ from contextlib import ExitStack, closing, redirect_stdout, suppress
 from http.client import HTTPConnection
 from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from benchmarks.generation.sides import Passage, Peer, Timing
 from hfgpt2.commands import export
+from hfgpt2.publishing.gguf import tensors
 
 PROGRAMS = ("llama-server", "llama-perplexity", "llama-tokenize")
-FORMATS = {"fp32": ["--dtype", "float32"], "Q8_0": ["--quantize", "int8"]}
+FORMATS = {
+    "fp32": ["--dtype", "float32"],
+    "Q8_0": ["--quantize", "int8"],  # every matrix, as llama.cpp's own tools write it
+    "Q8_0 as hfgpt2 exports it": ["--quantize", "int8"],
+}
 _SET_UPS = {
     "flash attention": ["-fa", "on"],
     "flash attention, one cache": ["-fa", "on", "-kvu"],
@@ -35,7 +41,9 @@ def missing_programs() -> list[str]:
 def exported(model_folder: Path, form: str) -> Path:
     output = model_folder.with_name(form)
     words = [str(model_folder), "--output_format", "gguf", "--output_dir", str(output)]
-    with redirect_stdout(StringIO()):
+    with redirect_stdout(StringIO()), ExitStack() as stack:
+        if form == "Q8_0":
+            stack.enter_context(patch.dict(tensors.FLOATS, {torch.float16: tensors.INT8}))
         export.main([*words, *FORMATS[form]])
     return output / "model.gguf"
 
@@ -55,7 +63,7 @@ class LlamaCpp(Peer):
 
     def describe_build(self) -> str:
         """Some packages, such as conda-forge's, are built without AVX2, and are far slower."""
-        self._restart(self.set_up, 1)
+        self._start(1, "--verbose")  # newer versions say it only then
         self._running.close()
         found = re.search(r"system_info:.*CPU : (.*)", self._log.read_text(errors="replace"))
         features = re.findall(r"(\w+) = 1", found[1] if found else "")
@@ -102,11 +110,11 @@ class LlamaCpp(Peer):
     def _flags(self) -> list:
         return ["-m", self._file, "-t", torch.get_num_threads(), *_SET_UPS[self.set_up]]
 
-    def _start(self, batch: int) -> None:
+    def _start(self, batch: int, *more: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         words = ["llama-server", *self._flags(), "--host", "127.0.0.1", "--port", self._port]
-        words += ["-np", batch, "-c", batch * self._positions, "--cache-ram", 0, "-ngl", 0]
+        words += ["-np", batch, "-c", batch * self._positions, "--cache-ram", 0, "-ngl", 0, *more]
         with self._log.open("w") as stream:
             server = subprocess.Popen([*map(str, words)], stdout=stream, stderr=stream)
         self._running.enter_context(server)

@@ -137,12 +137,23 @@ def test_only_matrices_take_the_smaller_type(tmp_path, flags, kind, error):
     found = stored(file)
     for name, tensor in found.items():
         is_matrix = len(tensor.shape) == 2 and name != "position_embd.weight"
-        assert tensor.tensor_type.name == (kind if is_matrix else "F32")
+        own = "F16" if (name, kind) == ("token_embd.weight", "Q8_0") else kind
+        assert tensor.tensor_type.name == (own if is_matrix else "F32")
     assert header(file)["general.file_type"] == gguf.LlamaFileType[f"MOSTLY_{kind}"]
     wanted = model.transformer.h[1].mlp.c_proj.weight.T.float()
     assert (
         values(found["blk.1.ffn_down.weight"]) - wanted
     ).abs().max() <= error * wanted.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "in_float16"),
+    [("gpt2", False, ["output.weight"]), ("llama", True, []), ("llama", False, [])],
+)
+def test_int8_spares_the_head_of_gpt2_alone(tmp_path, family, tied, in_float16):
+    source = save(tmp_path / "in", llama_cpp.model(family, tie_word_embeddings=tied))
+    found = stored(export(source, tmp_path / "out", "--quantize", "int8"))
+    assert [name for name, own in found.items() if own.tensor_type.name == "F16"] == in_float16
 
 
 def test_a_width_that_int8_cannot_hold_is_refused(tmp_path):

@@ -55,6 +55,7 @@ class Slot:
     is_matrix: bool = False  # Only these take the chosen type. llama.cpp wants the rest in float32.
     is_transposed: bool = False
     rotated_heads: int = 0
+    needs_floats: bool = False
 
     def arranged(self, weight: torch.Tensor) -> torch.Tensor:
         if self.rotated_heads:
@@ -157,6 +158,8 @@ def slots_of(model: PreTrainedModel) -> dict[str, Slot]:
     if config.model_type == "llama":
         rotated[gguf.MODEL_TENSOR.ATTN_Q] = config.num_attention_heads
         rotated[gguf.MODEL_TENSOR.ATTN_K] = key_value_heads(config)
+    # In Q8_0, GPT-2's head alone raises its perplexity by 6%.
+    float_head = model.get_output_embeddings() if config.model_type == "gpt2" else None
     slots = {}
     for name, weight in model.named_parameters():
         found = names.get_type_and_name(name, try_suffixes=(".weight", ".bias"))
@@ -171,6 +174,7 @@ def slots_of(model: PreTrainedModel) -> dict[str, Slot]:
             is_matrix=weight.dim() == 2 and role != gguf.MODEL_TENSOR.POS_EMBD,
             is_transposed=is_transposed,
             rotated_heads=rotated.get(role, 0),
+            needs_floats=float_head is not None and weight is float_head.weight,
         )
     return slots
 

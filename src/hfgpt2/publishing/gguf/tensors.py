@@ -32,13 +32,16 @@ FLOATS = {
 INT8 = Precision(GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0, 127 * _FLOAT16_MAX)
 
 
+def _precision_of(slot: Slot, chosen: Precision) -> Precision:
+    if not slot.is_matrix:
+        return FLOATS[torch.float32]
+    return FLOATS[torch.float16] if slot.needs_floats and chosen == INT8 else chosen
+
+
 class TensorFile:
     def __init__(self, slots: Iterable[Slot], precision: Precision) -> None:
         self._precision = precision
-        self._types = {
-            slot: precision.of_matrices if slot.is_matrix else GGMLQuantizationType.F32
-            for slot in slots
-        }
+        self._types = {slot: _precision_of(slot, precision).of_matrices for slot in slots}
         for slot, kind in self._types.items():
             group, _ = gguf.GGML_QUANT_SIZES[kind]
             if slot.shape[-1] % group:
@@ -74,7 +77,7 @@ class TensorFile:
 
     def _encoded(self, slot: Slot, rows: torch.Tensor) -> np.ndarray:
         kind, rows = self._types[slot], rows.detach().float().contiguous()
-        if slot.is_matrix and rows.abs().max() > self._precision.largest:
+        if rows.abs().max() > _precision_of(slot, self._precision).largest:
             raise UserError(
                 f"{slot.name} has values too large for {kind.name}. Use --dtype float32 instead."
             )
