@@ -118,6 +118,7 @@ def test_a_tuned_model_ends_its_turns(tmp_path, template):
 
 
 def test_the_printed_command_runs(tmp_path, capsys):
+    llama_cpp.program("llama-completion")
     export(save(tmp_path / "in"), tmp_path / "it's here")
     command = capsys.readouterr().out.splitlines()[-1]
     done = subprocess.run(
