@@ -75,7 +75,7 @@ def test_smollm2_fits_a_t4_for_want_of_full_logits():
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])
-def test_predictions_are_as_near_the_recorded_runs_as_the_docs_say(has_bf16, monkeypatch, tmp_path):
+def test_predictions_are_near_the_recorded_runs(has_bf16, monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "has_bf16", lambda _: has_bf16)
     measured = json.loads(benchmark.RESULTS.read_text())
     assert not {case.shape for case in HELD_OUT} & {case.shape for case in CALIBRATION + CONSTANTS}
