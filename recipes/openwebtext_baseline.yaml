@@ -5,8 +5,8 @@
 # The data, their order, the global batch and the schedule are the same, so the two loss curves can
 # be laid over each other. The micro-batch is a quarter, since the stock path needs far more memory.
 # Hardware: sized for GPUs of 16 GB or more.
-# Result: not measured; this recipe has not been run to its end, on any hardware. docs/performance.md
-# compares the two set-ups over 50 steps.
+# Result: not measured; this recipe has not been run to its end, on any hardware. `hfgpt2 compare`
+# measures both set-ups in a short run.
 model_name_or_path: openai-community/gpt2
 dataset_name: openwebtext
 streaming: true
