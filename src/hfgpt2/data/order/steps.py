@@ -87,7 +87,8 @@ class DrawnData(TrainData, Generic[E]):
     def steps(
         self, plan: BatchPlan, start_step: int, position: dict[str, int] | None = None
     ) -> Iterator[Step]:
-        return map(self._step, self.draws(plan, start_step, position))
+        # A generator, so that closing it ends a stream's threads.
+        return (self._step(draw) for draw in self.draws(plan, start_step, position))
 
 
 class IndexedData(DrawnData[E]):
